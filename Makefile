@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --disable-pip-version-check
+
+.PHONY: run test lint
+
+# Build a model's kernels for this CPU, verify them and time them. Needs no model and no torch.
+run: $(VENV)/.installed
+	mkdir -p build
+	$(BIN)/tecore build --model smollm2-135m -o build/kernels.so
+	$(BIN)/tecore check build/kernels.so
+	$(BIN)/tecore bench --kernels build/kernels.so
+
+# ARGS goes to pytest, as in: make test ARGS="-k attention"
+test: lint $(VENV)/.installed-references
+	PYTHON=$(BIN)/python tests/tools/obtain.sh
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p tecore
+
+# pip is the last thing that venv writes, so a creation that failed midway is tried again.
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(PIP) -e .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
+	$(PIP) -e '.[dev]'
+	touch $@ $(VENV)/.installed
+
+# What the tests compare tecore with.
+$(VENV)/.installed-references: $(VENV)/.installed-dev
+	$(PIP) torch==2.13.0 transformers
+	touch $@
