@@ -1,0 +1,65 @@
+"""Typed access to a JSON object, with errors that name the field."""
+
+from __future__ import annotations
+
+import difflib
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+
+class Fields:
+    """One object of a config.json. A null counts as an absent field, as in transformers."""
+
+    def __init__(self, values: Mapping[str, Any], path: str = "") -> None:
+        self.values = {key: value for key, value in values.items() if value is not None}
+        self.path = path
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.values
+
+    def first(self, *keys: str) -> str:
+        """The first of several spellings that is present, else the usual one."""
+        return next((key for key in keys if key in self), keys[0])
+
+    def wrong(self, key: str, wanted: str) -> ValueError:
+        found = reprlib.repr(self.values[key])
+        return ValueError(f"{self.path}{key} must be {wanted}, not {found}")
+
+    def size(self, key: str, limit: int, default: int | None = None) -> int:
+        if key not in self:
+            if default is not None:
+                return default
+            close = difflib.get_close_matches(key, map(str, self.values), n=1, cutoff=0.85)
+            hint = f" (is {close[0]!r} a misspelling of it?)" if close else ""
+            raise ValueError(f"{self.path}{key} is missing{hint}")
+        value = self.values[key]
+        # Converters write 4096 as 4096.0 or "4096"; neither is ambiguous.
+        if isinstance(value, str) and value.strip().isdecimal() and len(value) < 32:
+            value = int(value)
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= limit:
+            raise self.wrong(key, f"a whole number from 1 to {limit:,}")
+        return value
+
+    def text(self, key: str, default: str = "") -> str:
+        value = self.values.get(key, default)
+        if not isinstance(value, str):
+            raise self.wrong(key, "a string")
+        return value.strip().lower()
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.values.get(key, default)
+        if isinstance(value, str):
+            value = {"true": True, "false": False}.get(value.strip().lower())
+        if value not in (True, False):
+            raise self.wrong(key, "true or false")
+        return bool(value)
+
+    def section(self, key: str) -> Fields:
+        """A nested object; an empty one if it is absent."""
+        value = self.values.get(key, {})
+        if not isinstance(value, Mapping):
+            raise self.wrong(key, "an object")
+        return Fields(value, f"{self.path}{key}.")
