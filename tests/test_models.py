@@ -158,6 +158,7 @@ def test_a_sparse_text_config_gets_the_defaults_of_transformers(model_type):
 def test_optional_fields():
     assert shape(num_key_value_heads=None).num_kv_heads == 9
     assert shape(head_dim=None).head_dim == 64
+    assert shape(hidden_act="") == shape()
     assert shape(head_dim=128).linears["o"] == (576, 1152)
     assert shape(dtype="float16").dtype == "float16"
     assert shape(torch_dtype="torch.float32").dtype == "float32"

@@ -47,7 +47,7 @@ class Fields:
         value = self.values.get(key, default)
         if not isinstance(value, str):
             raise self.wrong(key, "a string")
-        return value.strip().lower()
+        return value.strip().lower() or default
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.values.get(key, default)
