@@ -1,0 +1,35 @@
+"""Test settings. TECORE_STRESS=N runs each property on N fresh examples (1 means 2000)."""
+
+import os
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+# No deadlines: the first call of a kernel compiles it.
+settings.register_profile(
+    "quick",
+    max_examples=30,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+_stress = int(os.environ.get("TECORE_STRESS") or 0)
+settings.register_profile(
+    "stress",
+    settings.get_profile("quick"),
+    max_examples=_stress if _stress > 1 else 2000,
+    derandomize=False,  # --hypothesis-seed=N repeats a run
+    print_blob=True,
+)
+settings.load_profile("stress" if _stress else "quick")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "large: too big to repeat for each target or under qemu")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
