@@ -1,0 +1,39 @@
+"""Other libraries' kernels for the same workloads. None of them is a dependency."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tecore.bench.workloads import Call, Inputs, Workload
+
+Setup = Callable[[Any, Inputs], Call]  # takes the workload
+
+# The package that each peer needs, and the module here whose `load()` returns the peer.
+PEERS = {"vllm": "vllm_ops", "zentorch": "zentorch_ops", "torch": "torch_ops"}
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    version: str
+    ways: dict[str, Sequence[Setup]]  # for each op, every set-up that might be the fastest
+
+    def setups(self, workload: Workload) -> Sequence[Setup]:
+        return self.ways.get(workload.op, ())
+
+
+def find_peers(packages: Sequence[str], threads: int) -> tuple[list[Peer], dict[str, str]]:
+    """The installed peers, set to use `threads`, and the reason for each that would not load."""
+    peers, unusable = [], {}
+    for package in packages:
+        try:
+            if importlib.util.find_spec(package) is not None:
+                importlib.import_module("torch").set_num_threads(threads)
+                peers.append(importlib.import_module(f"{__name__}.{PEERS[package]}").load())
+        except Exception as error:  # a missing system library, or a build for another torch
+            unusable[package] = str(error).strip().partition("\n")[0]
+    return peers, unusable

@@ -1,0 +1,123 @@
+"""Check and time a model's kernels, beside vLLM, zentorch and PyTorch where installed."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import tecore
+from tecore.bench import chart, report, suite
+from tecore.bench.peers import PEERS, find_peers
+from tecore.bench.runner import measure
+from tecore.cpu import cpu_name
+from tecore.models import read_model
+from tecore.progress import Progress
+from tecore.reference import FLOAT_DTYPES
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("groups", nargs="*", type=_group, metavar="GROUP", help=f"any of {', '.join(suite.GROUPS)}")
+    add(
+        "--model", default="smollm2-135m", help="a preset, Hugging Face name, folder or config.json"
+    )
+    add("--dtype", choices=FLOAT_DTYPES, help="default: the model's")
+    add(
+        "--tokens",
+        nargs="+",
+        type=_positive,
+        default=[1, 16, 512],
+        metavar="N",
+        help=f"tokens in a step; up to {suite.MAX_DECODE_TOKENS} are a batch of decodes, "
+        "more are a prefill (default: 1 16 512)",
+    )
+    add("--threads", type=_positive, metavar="N", help="for tecore and its peers alike")
+    add("--kernels", metavar="FILE", help="load this library from `tecore build` first")
+    add("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: all installed")
+    add("--json", action="store_true", help="print JSON instead of a table")
+    add("--chart", type=_new_file, metavar="FILE.svg", help="also draw the ratios")
+
+
+def run(args: argparse.Namespace) -> int:
+    with _native_output_to_stderr():
+        results = _measure_all(args)
+    print(json.dumps(results, indent=2) if args.json else report.table(results))
+    if args.chart:
+        args.chart.write_text(chart.svg(results), encoding="utf-8")
+    return 0 if all(row["status"] == "ok" for row in results["results"]) else 1
+
+
+def _measure_all(args: argparse.Namespace) -> report.Record:
+    from tecore.bench import limits  # only a run needs it, not the help text
+
+    model = read_model(args.model)
+    dtype = args.dtype or model.dtype
+    if args.kernels:
+        tecore.load(args.kernels)
+    if args.threads:
+        tecore.set_num_threads(args.threads)
+    threads = tecore.get_num_threads()
+    workloads = suite.workloads(model, args.groups or list(suite.GROUPS), dtype, args.tokens)
+
+    rows = []
+    with Progress("Benchmarking", len(workloads)) as progress:
+        machine = limits.measure()
+        peers, unusable = find_peers(args.peers, threads)
+        for workload in workloads:
+            rows.append(report.record(measure(workload, peers), machine))
+            progress.advance(workload.name)
+    return {
+        "tecore": tecore.__version__,
+        "cpu": cpu_name(),
+        "threads": threads,
+        "model": model.name,
+        "dtype": dtype,
+        "limits": {
+            "flops_per_second": machine.ops_per_second(dtype),
+            "int8_ops_per_second": machine.ops_per_second("int8"),
+            "memory_bytes_per_second": machine.memory_bytes_per_second,
+        },
+        "peers": {peer.name: peer.version for peer in peers},
+        "unusable_peers": unusable,
+        "results": rows,
+    }
+
+
+@contextlib.contextmanager
+def _native_output_to_stderr() -> Iterator[None]:
+    """The peers' libraries log to standard output, which would break the JSON."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _group(text: str) -> str:
+    # Before Python 3.12, `choices` refuses an empty list of positional arguments.
+    if text not in suite.GROUPS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(suite.GROUPS)}")
+    return text
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _new_file(text: str) -> Path:
+    """Checked now, so that a slip does not cost a whole run."""
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a file in an existing folder")
+    return path
