@@ -1,0 +1,30 @@
+"""One module an ISA, each offering `vector_unit(target)` and `micro_kernels(target, dtype)`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from tecore.intrinsics import arm, x86
+from tecore.intrinsics.instruction import Instruction, MicroKernel
+from tecore.intrinsics.portable import Rounding, VectorUnit
+from tecore.target import Target
+
+__all__ = ["Instruction", "MicroKernel", "Rounding", "VectorUnit", "micro_kernels", "vector_unit"]
+
+_ISAS: dict[str, Any] = {"x86_64": x86, "aarch64": arm}
+
+
+def vector_unit(target: Target) -> VectorUnit:
+    return _ISAS[target.arch].vector_unit(target)
+
+
+def micro_kernels(target: Target, dtype: str) -> list[MicroKernel]:
+    """Those that can multiply by weights of `dtype`, best first."""
+    return _ISAS[target.arch].micro_kernels(target, dtype)
+
+
+def wrappers(target: Target) -> str:
+    """The LLVM IR that the target's instructions call."""
+    folder = Path(__file__).parent
+    return "\n".join((folder / name).read_text() for name in vector_unit(target).wrapper_files)

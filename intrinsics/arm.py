@@ -1,0 +1,74 @@
+"""AArch64: NEON, with BFMMLA, SMMLA and SDOT where they exist."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tecore import ir
+from tecore.intrinsics.instruction import Instruction, MicroKernel
+from tecore.intrinsics.portable import Rounding, VectorUnit, cast, fma
+from tecore.ir import Expr
+from tecore.target import Target
+
+
+@dataclass(frozen=True)
+class NeonUnit(VectorUnit):
+    has_bf16: bool = False
+
+    def to_bfloat16(self, value: Expr, rounding: Rounding, woven: bool) -> Expr:
+        if self.has_bf16:
+            return ir.wrapper("tecore_bfcvtn", "uint16x8", value)
+        return super().to_bfloat16(value, rounding, woven)
+
+
+def vector_unit(target: Target) -> NeonUnit:
+    return NeonUnit(lanes=4, wrapper_files=("arm.ll",), has_bf16="bf16" in target.features)
+
+
+def _bfmmla(acc: Expr, a: Expr, b: Expr) -> Expr:
+    return tirx.call_pure_extern("float32x4", "tecore_bfmmla", acc, a, b)
+
+
+def _smmla(acc: Expr, a: Expr, b: Expr) -> Expr:
+    return ir.llvm("aarch64.neon.smmla", "int32x4", acc, a, b)
+
+
+def _sdot(acc: Expr, a: Expr, b: Expr) -> Expr:
+    broadcast = ir.bits(ir.splat(ir.bits(a, "int32"), 4), "int8")
+    return ir.llvm("aarch64.neon.sdot", "int32x4", acc, b, broadcast)
+
+
+def _smlal(acc: Expr, a: Expr, b: Expr) -> Expr:
+    return acc + cast(ir.splat(a, 8), "int32") * cast(b, "int32")
+
+
+BFMMLA = Instruction("neon-bfmmla", "bfloat16", "bfloat16", 2, 2, 4, _bfmmla)
+SMMLA = Instruction("neon-smmla", "int8", "int8", 2, 2, 8, _smmla)
+SDOT = Instruction("neon-sdot", "int8", "int8", 1, 4, 4, _sdot)
+SMLAL = Instruction("neon-smlal", "int16", "int8", 1, 8, 1, _smlal)
+
+
+def _matrix_kernel(instruction: Instruction) -> MicroKernel:
+    # Of 32 registers: 4 row pairs x 4 column pairs of accumulators, and 4 of each operand.
+    return MicroKernel(instruction, 8, 8, 4, 24, key_panel=8, value_panel=2, value_spans_block=True)
+
+
+def _vector_kernel(instruction: Instruction) -> MicroKernel:
+    # Of 32 registers: 5 x 4 accumulators, 4 of weights and 5 broadcasts.
+    return MicroKernel(instruction, 5, 16, 4, 24)
+
+
+def micro_kernels(target: Target, dtype: str) -> list[MicroKernel]:
+    features, kernels = target.features, []
+    if dtype == "int8":
+        if "i8mm" in features:
+            kernels.append(_matrix_kernel(SMMLA))
+        if "dotprod" in features:
+            kernels.append(_vector_kernel(SDOT))
+        return [*kernels, _vector_kernel(SMLAL)]
+    if dtype == "bfloat16" and "bf16" in features:
+        kernels.append(_matrix_kernel(BFMMLA))
+    columns = 4 if dtype == "float32" else 8
+    return [*kernels, _vector_kernel(fma("neon-fma", vector_unit(target), dtype, columns))]

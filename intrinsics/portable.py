@@ -1,0 +1,110 @@
+"""Vector operations that LLVM can lower anywhere. Each ISA overrides what it does better."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from tvm import tirx
+
+from tecore import ir
+from tecore.compute.matmul import widen
+from tecore.intrinsics.instruction import Instruction
+from tecore.ir import Expr
+
+
+class Rounding(Enum):
+    """What a conversion to bfloat16 may assume. All of them round half to even."""
+
+    ANY_INPUT = auto()
+    FROM_BF16 = auto()  # a NaN came from bfloat16 data, so rounding cannot carry out of its payload
+    MAY_FLUSH = auto()  # as FROM_BF16, and denormals may become zero
+
+
+def uint32(value: int, like: Expr) -> Expr:
+    return ir.splat(value, ir.lanes_of(like), "uint32")
+
+
+def halves(vector: Expr) -> tuple[Expr, Expr]:
+    half = ir.lanes_of(vector) // 2
+    return ir.pick(vector, range(half)), ir.pick(vector, range(half, 2 * half))
+
+
+def unweave(vector: Expr) -> Expr:
+    """From even lanes followed by odd lanes, back to their own order."""
+    return ir.interleave(*halves(vector))
+
+
+def cast(value: Expr, element: str) -> Expr:
+    return value.astype(ir.vector_of(element, ir.lanes_of(value)))
+
+
+def saturate(value: Expr, element: str) -> Expr:
+    """Narrow signed integers. LLVM knows this pattern as one instruction."""
+    limit, lanes, source = 1 << 8 * ir.ITEM_BYTES[element] - 1, ir.lanes_of(value), ir.element_of(value)
+    low, high = (ir.splat(bound, lanes, source) for bound in (-limit, limit - 1))
+    return cast(ir.clamp(value, low, high), element)
+
+
+def multiply_add(a: Expr, b: Expr, c: Expr) -> Expr:
+    return ir.llvm("fmuladd", ir.dtype_of(c), a, b, c)
+
+
+@dataclass(frozen=True)
+class VectorUnit:
+    """Conversions on a chunk: two registers of float32, which is one of a 16-bit type.
+
+    A woven chunk holds its even elements in the first register and its odd ones in the second.
+    That order takes no shuffle to reach from bfloat16, and elementwise work does not mind it.
+    """
+
+    lanes: int  # of float32 in a register
+    weaves: bool = False
+    streams: bool = False  # whether `stream` is worth using
+    wrapper_files: tuple[str, ...] = ()
+
+    @property
+    def chunk(self) -> int:
+        return 2 * self.lanes
+
+    def widen(self, raw: Expr, dtype: str, woven: bool = False) -> Expr:
+        if not woven:
+            return widen(raw, dtype)
+        pairs = ir.bits(raw, "uint32")
+        even, odd = pairs << uint32(16, pairs), pairs & uint32(0xFFFF0000, pairs)
+        return ir.bits(ir.concat([even, odd]), "float32")
+
+    def to_float16(self, value: Expr) -> Expr:
+        return ir.bits(cast(value, "float16"), "uint16")
+
+    def to_bfloat16(self, value: Expr, rounding: Rounding, woven: bool) -> Expr:
+        word = ir.bits(value, "uint32")
+        rounded = word + uint32(0x7FFF, word) + (word >> uint32(16, word) & uint32(1, word))
+        if rounding is Rounding.ANY_INPUT:
+            rounded = ir.select(value == value, rounded, word | uint32(0x400000, word))
+        if not woven:
+            return cast(rounded >> uint32(16, word), "uint16")
+        even, odd = halves(ir.let(rounded))
+        return ir.bits(even >> uint32(16, even) | odd & uint32(0xFFFF0000, odd), "uint16")
+
+    def to_int8(self, value: Expr, woven: bool) -> Expr:
+        """Round half to even and saturate, for magnitudes below 2^15. NaN gives 0."""
+        whole = ir.llvm("roundeven", ir.dtype_of(value), value)
+        lanes = ir.lanes_of(value)
+        return saturate(ir.llvm("fptosi.sat", ir.vector_of("int32", lanes), whole), "int8")
+
+    def stream(self, address: Expr, value: Expr) -> None:
+        """Store whole registers past the caches, at an address aligned to a register."""
+        raise NotImplementedError
+
+    def finish_streaming(self) -> None:
+        raise NotImplementedError
+
+
+def fma(name: str, unit: VectorUnit, dtype: str, columns: int, woven: bool = False) -> Instruction:
+    """One float32 times a row of weights of any float type, widened as they are loaded."""
+
+    def implement(acc: Expr, a: Expr, b: Expr) -> Expr:
+        return multiply_add(ir.splat(a, columns), unit.widen(b, dtype, woven), acc)
+
+    return Instruction(name, "float32", dtype, 1, columns, 1, implement, weave=1 + woven)

@@ -1,0 +1,93 @@
+; x86 instructions whose operands TIR cannot type. TVM inlines each of these into its caller.
+
+declare <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(<16 x float>, <32 x bfloat>, <32 x bfloat>)
+define <16 x float> @tecore_dpbf16ps(<16 x float> %acc, <16 x i32> %a, <32 x i16> %b) {
+  %x = bitcast <16 x i32> %a to <32 x bfloat>
+  %y = bitcast <32 x i16> %b to <32 x bfloat>
+  %r = call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(<16 x float> %acc, <32 x bfloat> %x, <32 x bfloat> %y)
+  ret <16 x float> %r
+}
+
+declare <32 x bfloat> @llvm.x86.avx512bf16.cvtne2ps2bf16.512(<16 x float>, <16 x float>)
+define <32 x i16> @tecore_cvtne2ps2bf16(<32 x float> %x) {
+  %low = call <16 x float> @llvm.vector.extract.v16f32.v32f32(<32 x float> %x, i64 0)
+  %high = call <16 x float> @llvm.vector.extract.v16f32.v32f32(<32 x float> %x, i64 16)
+  %narrow = call <32 x bfloat> @llvm.x86.avx512bf16.cvtne2ps2bf16.512(<16 x float> %high, <16 x float> %low)
+  %r = bitcast <32 x bfloat> %narrow to <32 x i16>
+  ret <32 x i16> %r
+}
+
+; The conversion above flushes denormals, so exact callers look for them.
+declare <16 x i1> @llvm.x86.avx512.fpclass.ps.512(<16 x float>, i32)
+define i32 @tecore_denormal_lanes(<32 x float> %x) {
+  %low = call <16 x float> @llvm.vector.extract.v16f32.v32f32(<32 x float> %x, i64 0)
+  %high = call <16 x float> @llvm.vector.extract.v16f32.v32f32(<32 x float> %x, i64 16)
+  %a = call <16 x i1> @llvm.x86.avx512.fpclass.ps.512(<16 x float> %low, i32 32)
+  %b = call <16 x i1> @llvm.x86.avx512.fpclass.ps.512(<16 x float> %high, i32 32)
+  %either = or <16 x i1> %a, %b
+  %mask = bitcast <16 x i1> %either to i16
+  %r = zext i16 %mask to i32
+  ret i32 %r
+}
+declare <16 x float> @llvm.vector.extract.v16f32.v32f32(<32 x float>, i64)
+
+declare <16 x i32> @llvm.x86.avx512.mask.cvtps2dq.512(<16 x float>, <16 x i32>, i16, i32)
+define <16 x i32> @tecore_cvtps2dq(<16 x float> %x) {
+  %r = call <16 x i32> @llvm.x86.avx512.mask.cvtps2dq.512(<16 x float> %x, <16 x i32> zeroinitializer, i16 -1, i32 4)
+  ret <16 x i32> %r
+}
+
+declare <8 x i32> @llvm.x86.avx512.vpdpbusd.256(<8 x i32>, <32 x i8>, <32 x i8>)
+define <8 x i32> @tecore_dpbusd8(<8 x i32> %acc, <8 x i32> %a, <32 x i8> %b) {
+  %x = bitcast <8 x i32> %a to <32 x i8>
+  %r = call <8 x i32> @llvm.x86.avx512.vpdpbusd.256(<8 x i32> %acc, <32 x i8> %x, <32 x i8> %b)
+  ret <8 x i32> %r
+}
+
+declare <16 x i32> @llvm.x86.avx512.vpdpbusd.512(<16 x i32>, <64 x i8>, <64 x i8>)
+define <16 x i32> @tecore_dpbusd16(<16 x i32> %acc, <16 x i32> %a, <64 x i8> %b) {
+  %x = bitcast <16 x i32> %a to <64 x i8>
+  %r = call <16 x i32> @llvm.x86.avx512.vpdpbusd.512(<16 x i32> %acc, <64 x i8> %x, <64 x i8> %b)
+  ret <16 x i32> %r
+}
+
+declare <4 x i32> @llvm.x86.sse2.pmadd.wd(<8 x i16>, <8 x i16>)
+define <4 x i32> @tecore_pmaddwd4(<4 x i32> %a, <8 x i16> %b) {
+  %x = bitcast <4 x i32> %a to <8 x i16>
+  %r = call <4 x i32> @llvm.x86.sse2.pmadd.wd(<8 x i16> %x, <8 x i16> %b)
+  ret <4 x i32> %r
+}
+
+declare <8 x i32> @llvm.x86.avx2.pmadd.wd(<16 x i16>, <16 x i16>)
+define <8 x i32> @tecore_pmaddwd8(<8 x i32> %a, <16 x i16> %b) {
+  %x = bitcast <8 x i32> %a to <16 x i16>
+  %r = call <8 x i32> @llvm.x86.avx2.pmadd.wd(<16 x i16> %x, <16 x i16> %b)
+  ret <8 x i32> %r
+}
+
+declare <16 x i32> @llvm.x86.avx512.pmaddw.d.512(<32 x i16>, <32 x i16>)
+define <16 x i32> @tecore_pmaddwd16(<16 x i32> %a, <32 x i16> %b) {
+  %x = bitcast <16 x i32> %a to <32 x i16>
+  %r = call <16 x i32> @llvm.x86.avx512.pmaddw.d.512(<32 x i16> %x, <32 x i16> %b)
+  ret <16 x i32> %r
+}
+
+; Volatile, or LLVM merges each with the plain store in the other branch and drops the hint.
+define i32 @tecore_stream4(i64 %address, <4 x i32> %value) {
+  %p = inttoptr i64 %address to ptr
+  store volatile <4 x i32> %value, ptr %p, align 16, !nontemporal !0
+  ret i32 0
+}
+
+define i32 @tecore_stream8(i64 %address, <8 x i32> %value) {
+  %p = inttoptr i64 %address to ptr
+  store volatile <8 x i32> %value, ptr %p, align 32, !nontemporal !0
+  ret i32 0
+}
+
+define i32 @tecore_stream16(i64 %address, <16 x i32> %value) {
+  %p = inttoptr i64 %address to ptr
+  store volatile <16 x i32> %value, ptr %p, align 64, !nontemporal !0
+  ret i32 0
+}
+!0 = !{i32 1}

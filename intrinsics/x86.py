@@ -1,0 +1,154 @@
+"""x86-64, from SSE2 to AVX-512 with VNNI and BF16."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tecore import ir
+from tecore.intrinsics.instruction import Instruction, MicroKernel
+from tecore.intrinsics.portable import (
+    Rounding,
+    VectorUnit,
+    cast,
+    fma,
+    halves,
+    saturate,
+    uint32,
+    unweave,
+)
+from tecore.ir import Expr
+from tecore.target import Target
+
+
+@dataclass(frozen=True)
+class X86Unit(VectorUnit):
+    has_f16c: bool = True
+    has_bf16: bool = False
+
+    def widen(self, raw: Expr, dtype: str, woven: bool = False) -> Expr:
+        if dtype != "float16" or self.has_f16c:
+            return super().widen(raw, dtype, woven)
+        # LLVM would call a helper that an exported library cannot count on.
+        word = cast(raw, "uint32")
+        magnitude = (word & uint32(0x7FFF, word)) << uint32(13, word)
+        rebiased = ir.bits(ir.bits(magnitude, "float32") * 2.0**112, "uint32")
+        special = magnitude | uint32(0x7F800000, word)
+        unsigned = ir.select(magnitude >= uint32(0x7C00 << 13, word), special, rebiased)
+        return ir.bits(unsigned | (word & uint32(0x8000, word)) << uint32(16, word), "float32")
+
+    def to_float16(self, value: Expr) -> Expr:
+        if self.has_f16c:
+            return super().to_float16(value)
+        word = ir.bits(value, "uint32")
+        magnitude = ir.let(word & uint32(0x7FFFFFFF, word))
+        odd = magnitude >> uint32(13, word) & uint32(1, word)
+        normal = (magnitude - uint32((112 << 23) - 0xFFF, word) + odd) >> uint32(13, word)
+        # Adding 0.5 leaves a float16 denormal, rounded, in the low bits.
+        denormal = ir.bits(ir.bits(magnitude, "float32") + 0.5, "uint32") - uint32(126 << 23, word)
+        finite = ir.select(magnitude < uint32(113 << 23, word), denormal, normal)
+        special = ir.select(value == value, uint32(0x7C00, word), uint32(0x7E00, word))
+        unsigned = ir.select(magnitude < uint32(143 << 23, word), finite, special)
+        return cast(unsigned | word >> uint32(16, word) & uint32(0x8000, word), "uint16")
+
+    def to_bfloat16(self, value: Expr, rounding: Rounding, woven: bool) -> Expr:
+        if not self.has_bf16:
+            return super().to_bfloat16(value, rounding, woven)
+        narrowed = ir.Cell(ir.wrapper("tecore_cvtne2ps2bf16", "uint16x32", value))
+        if woven:
+            narrowed.set(unweave(narrowed.get()))
+        if rounding is not Rounding.MAY_FLUSH:
+            with ir.when(ir.wrapper("tecore_denormal_lanes", "uint32", value) != 0):
+                narrowed.set(super().to_bfloat16(value, Rounding.ANY_INPUT, woven))
+        return narrowed.get()
+
+    def to_int8(self, value: Expr, woven: bool) -> Expr:
+        # NaN converts to 0x80000000, so keeping the low 16 bits turns it into 0 for free.
+        first, second = (self._to_int32(half) for half in halves(value))
+        if woven:
+            pairs = first & uint32(0xFFFF, first) | second << uint32(16, second)
+            return saturate(ir.bits(pairs, "int16"), "int8")
+        return saturate(cast(ir.concat([first, second]), "int16"), "int8")
+
+    def _to_int32(self, register: Expr) -> Expr:
+        dtype = f"uint32x{self.lanes}"
+        if self.lanes == 16:
+            return ir.wrapper("tecore_cvtps2dq", dtype, register)
+        name = "x86.avx.cvt.ps2dq.256" if self.lanes == 8 else "x86.sse2.cvtps2dq"
+        return ir.let(ir.llvm(name, dtype, register))
+
+    def stream(self, address: Expr, value: Expr) -> None:
+        words = ir.let(ir.bits(value, "uint32"))
+        for first in range(0, ir.lanes_of(words), self.lanes):
+            register = ir.pick(words, range(first, first + self.lanes))
+            ir.wrapper(f"tecore_stream{self.lanes}", "int32", address + 4 * first, register)
+
+    def finish_streaming(self) -> None:
+        ir.emit(tirx.call_llvm_intrin("void", "llvm.x86.sse.sfence"))
+
+
+def vector_unit(target: Target) -> X86Unit:
+    features = target.features
+    return X86Unit(
+        lanes=16 if "avx512" in features else 8 if "avx2" in features else 4,
+        weaves=True,
+        streams=True,
+        wrapper_files=("x86.ll",),
+        has_f16c="avx2" in features,
+        has_bf16="avx512bf16" in features,
+    )
+
+
+def _broadcast_word(a: Expr, lanes: int) -> Expr:
+    return ir.splat(ir.bits(a, "int32"), lanes)
+
+
+def _dpbf16ps(acc: Expr, a: Expr, b: Expr) -> Expr:
+    return tirx.call_pure_extern("float32x16", "tecore_dpbf16ps", acc, _broadcast_word(a, 16), b)
+
+
+def _dpbusd(lanes: int) -> Instruction:
+    def implement(acc: Expr, a: Expr, b: Expr) -> Expr:
+        name, dtype = f"tecore_dpbusd{lanes}", f"int32x{lanes}"
+        return tirx.call_pure_extern(dtype, name, acc, _broadcast_word(a, lanes), b)
+
+    name = "avx512-vpdpbusd" if lanes == 16 else "avx-vpdpbusd"
+    return Instruction(name, "uint8", "int8", 1, lanes, 4, implement)
+
+
+def _pmaddwd(isa: str, lanes: int) -> Instruction:
+    """Exact int8 without VNNI: both sides are 16 bits wide, where pmaddubsw would saturate."""
+
+    def implement(acc: Expr, a: Expr, b: Expr) -> Expr:
+        name, dtype = f"tecore_pmaddwd{lanes}", f"int32x{lanes}"
+        return acc + tirx.call_pure_extern(dtype, name, _broadcast_word(a, lanes), cast(b, "int16"))
+
+    return Instruction(f"{isa}-pmaddwd", "int16", "int8", 1, lanes, 2, implement)
+
+
+def micro_kernels(target: Target, dtype: str) -> list[MicroKernel]:
+    unit = vector_unit(target)
+    lanes = unit.lanes
+    # AVX-512 has 32 registers: 6 x 4 accumulators, 4 of weights, 1 broadcast.
+    # AVX2 has 16: 6 x 2, 2 and 1. SSE2 has 16 but destroys its operands: 4 x 2, 2 and 3.
+    isa, rows, columns, accumulators = {
+        16: ("avx512", 6, 64, 28),
+        8: ("avx2", 6, 16, 12),
+        4: ("sse2", 4, 8, 10),
+    }[lanes]
+    instructions = []
+    if dtype == "int8":
+        if target.features & {"avx512vnni", "avxvnni"}:
+            instructions.append(_dpbusd(lanes))
+        instructions.append(_pmaddwd(isa, lanes))
+    else:
+        if dtype == "bfloat16" and unit.has_bf16:
+            instructions.append(Instruction("avx512-vdpbf16ps", dtype, dtype, 1, 16, 2, _dpbf16ps))
+        if dtype == "bfloat16":
+            instructions.append(fma(f"{isa}-fma-woven", unit, dtype, 2 * lanes, woven=True))
+        instructions.append(fma(f"{isa}-fma", unit, dtype, lanes))
+    panel = min(16, columns)
+    return [
+        MicroKernel(each, rows, columns, lanes, accumulators, panel, panel) for each in instructions
+    ]

@@ -1,0 +1,93 @@
+"""What a schedule is given, and the knobs that it declares."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+from tecore import intrinsics, ir
+from tecore.intrinsics import MicroKernel, VectorUnit
+from tecore.ir.entry import Arguments, Parameter, entry
+from tecore.spec import Config, Spec
+from tecore.target import Target
+
+
+@dataclass
+class Context:
+    """One kernel in the making. The schedule reads the first fields and fills in the rest."""
+
+    spec: Spec
+    target: Target
+    config: Config
+    module: ir.Module
+    symbol: str
+    parameters: Sequence[Parameter] = ()
+    micro_kernel: str = ""
+    layout: dict[str, int | str] = field(default_factory=dict)  # of the packed data that it uses
+
+    @property
+    def dtype(self) -> str:
+        return self.spec.dtype
+
+    @property
+    def unit(self) -> VectorUnit:
+        return intrinsics.vector_unit(self.target)
+
+    @property
+    def layout_id(self) -> int:
+        return zlib.crc32(repr(sorted(self.layout.items())).encode()) >> 1
+
+    def knob(self, name: str) -> int:
+        return int(self.config[name])
+
+    def entry(self, *parameters: Parameter) -> AbstractContextManager[Arguments]:
+        self.parameters = parameters
+        return entry(self.module, self.symbol, parameters)
+
+    def choose_micro_kernel(self) -> MicroKernel:
+        kernel = micro_kernel_of(self.spec.tuned, self.target, self.config)
+        self.micro_kernel = kernel.name
+        return kernel
+
+
+@dataclass(frozen=True)
+class Knob:
+    name: str
+    choices: tuple[int | str, ...]  # in order, so that neighbours behave alike
+    default: int | str
+    regime: str = "both"  # or "decode" or "prefill", if it matters to those token counts only
+
+
+@dataclass(frozen=True)
+class Space:
+    """The knobs of one family of kernels."""
+
+    knobs: Callable[[Spec, Target], list[Knob]]
+    # Why a config of legal values cannot be built, or "" if it can.
+    conflict: Callable[[Spec, Target, Config], str] = lambda spec, target, config: ""
+
+    def resolve(self, spec: Spec, target: Target, overrides: Config) -> dict[str, int | str]:
+        """The defaults with `overrides` applied. Raises ValueError if that is not legal."""
+        knobs = {knob.name: knob for knob in self.knobs(spec, target)}
+        for name, value in overrides.items():
+            if name not in knobs:
+                raise ValueError(f"{spec.op} has no knob {name!r}")
+            if type(value) not in (int, str) or value not in knobs[name].choices:
+                raise ValueError(f"{name} is {value!r}; wanted one of {knobs[name].choices}")
+        config = {name: overrides.get(name, knob.default) for name, knob in knobs.items()}
+        if reason := self.conflict(spec, target, config):
+            raise ValueError(reason)
+        return config
+
+
+def micro_kernel_of(spec: Spec, target: Target, config: Config) -> MicroKernel:
+    kernels = intrinsics.micro_kernels(target, spec.dtype)
+    return next(kernel for kernel in kernels if kernel.name == config["micro_kernel"])
+
+
+def register_conflict(kernel: MicroKernel, rows: int, columns: int) -> str:
+    if kernel.fits(rows, columns):
+        return ""
+    return f"a tile of {rows} x {columns} does not fit the registers of {kernel.name}"

@@ -1,0 +1,140 @@
+"""Evaluates TE expressions on one chunk of a row, with the target's own conversions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+from tvm import te, tirx
+
+from tecore import ir
+from tecore.intrinsics import Rounding, VectorUnit
+from tecore.intrinsics.portable import cast, multiply_add
+from tecore.ir import Expr
+
+_LLVM_NAMES = {"tirx.fabs": "fabs", "tirx.sqrt": "sqrt"}
+_ROUNDER = 1.5 * 2.0**23
+
+
+def _callee(node: Expr) -> str:
+    return node.op.name if isinstance(node, tvm.ir.Call) else ""
+
+
+class Lanes:
+    """The `width` elements from `start`. A tail narrower than a chunk is repeated to fill one,
+    so it runs the very same instructions. Whatever does not depend on the position stays scalar.
+    """
+
+    def __init__(
+        self,
+        unit: VectorUnit,
+        rounding: Rounding,
+        rows: Mapping[Any, Any],
+        scalars: Mapping[Any, Expr],
+        start: Expr,
+        width: int,
+        woven: bool,
+    ) -> None:
+        self._unit, self._rounding, self._rows, self._scalars = unit, rounding, rows, scalars
+        self._start, self._width, self._woven = start, width, woven
+        self._positions: set[Any] = set()
+        self._known: dict[Any, Expr] = {}
+
+    def scalar(self, tensor: te.Tensor) -> Expr:
+        return self._value(tensor.op.body[0])
+
+    def reduced(self, tensor: te.Tensor) -> Expr:
+        """The terms that these elements add to a reduction."""
+        reduction = tensor.op.body[0]
+        self._positions.add(_key(reduction.axis[0].var))
+        return self._value(reduction.source[0])
+
+    def stored(self, tensor: te.Tensor) -> Expr:
+        return ir.pick(self.vector(self._stage(tensor)), range(self._width))
+
+    def vector(self, value: Expr) -> Expr:
+        return ir.splat(value, self._unit.chunk)
+
+    def add_once(self, terms: Expr, total: Expr) -> Expr:
+        """Add to running sums, leaving out the lanes that only repeat others."""
+        chunk = self._unit.chunk
+        if self._width < chunk:
+            genuine = self._order() < ir.splat(self._width, chunk, "int32")
+            terms = ir.select(genuine, terms, ir.splat(0.0, chunk))
+        return total + terms
+
+    def _order(self) -> Expr:
+        """Which element of the chunk each lane holds."""
+        chunk = self._unit.chunk
+        order = [*range(0, chunk, 2), *range(1, chunk, 2)] if self._woven else range(chunk)
+        return ir.pick(tirx.Ramp(0, 1, chunk), order)
+
+    def _stage(self, tensor: te.Tensor) -> Expr:
+        if not tensor.ndim:
+            return self._scalars[tensor.op]
+        if tensor.op not in self._known:
+            if tensor.op in self._rows:
+                loaded = self._rows[tensor.op].load(self._start, self._width)
+                value = ir.pick(loaded, (lane % self._width for lane in range(self._unit.chunk)))
+            else:
+                self._positions.add(_key(tensor.op.axis[0].var))
+                value = self._value(tensor.op.body[0])
+            self._known[tensor.op] = ir.let(value)
+        return self._known[tensor.op]
+
+    def _value(self, node: Expr) -> Expr:
+        if _key(node) not in self._known:
+            self._known[_key(node)] = ir.let(self._lower(node))
+        return self._known[_key(node)]
+
+    def _alike(self, *nodes: Expr) -> list[Expr]:
+        values = [self._value(node) for node in nodes]
+        return [ir.splat(value, max(map(ir.lanes_of, values))) for value in values]
+
+    def _lower(self, node: Expr) -> Expr:
+        if _key(node) in self._positions:
+            return self.vector(ir.index(self._start)) + cast(self._order(), "int64")
+        if isinstance(node, tirx.Var | tirx.IntImm | tirx.FloatImm):
+            return node
+        if isinstance(node, tirx.Cast):
+            return self._convert(node)
+        if isinstance(node, tirx.Select):
+            return tirx.Select(*self._alike(node.condition, node.true_value, node.false_value))
+        if isinstance(node, tvm.ir.Call):
+            return self._call(node)
+        is_sum = isinstance(node, tirx.Add) and ir.dtype_of(node) == "float32"
+        if is_sum and isinstance(node.a, tirx.Mul):
+            return multiply_add(*self._alike(node.a.a, node.a.b, node.b))
+        return type(node)(*self._alike(node.a, node.b))
+
+    def _call(self, node: Expr) -> Expr:
+        name = _callee(node)
+        if name == "te.tensor_load":
+            if len(node.args) > 1 and isinstance(node.args[1], tirx.IntImm):
+                return self._rows[node.args[0].op].load(node.args[1], 1)
+            return self._stage(node.args[0])
+        operand = self._value(node.args[0])
+        if name == "tirx.reinterpret":
+            return ir.bits(operand, ir.dtype_of(node))
+        if name == "tirx.nearbyint":  # exact below 2^22, and baseline x86 has no instruction
+            return ir.let(operand + _ROUNDER) - _ROUNDER
+        return ir.llvm(_LLVM_NAMES[name], ir.dtype_of(operand), operand)
+
+    def _convert(self, node: Expr) -> Expr:
+        source, result, unit = ir.dtype_of(node.value), ir.dtype_of(node), self._unit
+        if result == "int8" and _callee(node.value) == "tirx.nearbyint":
+            return unit.to_int8(self._value(node.value.args[0]), self._woven)
+        if result == "int32" and _key(node.value) in self._positions:
+            return self.vector(ir.index(self._start).astype("int32")) + self._order()
+        value = self._value(node.value)
+        if source in ("bfloat16", "float16"):
+            return unit.widen(value, source, self._woven and ir.lanes_of(value) > 1)
+        if result == "bfloat16":
+            return unit.to_bfloat16(value, self._rounding, self._woven)
+        return unit.to_float16(value) if result == "float16" else cast(value, result)
+
+
+def _key(node: Expr) -> int:
+    """A node's identity: `==` on expressions builds a comparison."""
+    return node.__chandle__()

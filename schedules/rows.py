@@ -1,0 +1,197 @@
+"""The schedule of row-wise TE definitions: fused, vectorised sweeps over a row of any length.
+
+`s_tir.Schedule` cannot vectorise a loop whose length is known only at run time without scalarising
+it behind a predicate. So this walks the TE graph itself. Elementwise stages are inlined, and all
+reductions and outputs that wait for the same earlier reductions share one sweep.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from tvm import te, tirx
+
+from tecore import ir
+from tecore.intrinsics import Rounding, VectorUnit
+from tecore.intrinsics.portable import halves
+from tecore.ir import Expr, Pointer
+from tecore.ir.memory import CACHE_LINE
+from tecore.schedules.lanes import Lanes
+
+_SUM_BLOCK = 2048  # sums restart after this many elements, which bounds their rounding error
+
+
+class Row(Protocol):
+    """Where a row lives. A `Pointer` is one."""
+
+    @property
+    def dtype(self) -> str: ...
+    def load(self, start: Expr, lanes: int) -> Expr: ...
+    def store(self, start: Expr, value: Expr) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Reduction:
+    tensor: te.Tensor
+    combine: Callable[[Expr, Expr], Expr]  # (new, so far); a NaN is left out of max and min
+    identity: float
+
+    @classmethod
+    def of(cls, tensor: te.Tensor) -> _Reduction:
+        kind = type(tensor.op.body[0].combiner.result[0])
+        return cls(tensor, kind, {tirx.Add: 0.0, tirx.Max: -math.inf, tirx.Min: math.inf}[kind])
+
+
+def _is_reduction(tensor: te.Tensor) -> bool:
+    return isinstance(tensor.op, te.ComputeOp) and isinstance(tensor.op.body[0], tirx.Reduce)
+
+
+class RowSchedule:
+    """Bind a definition's inputs and outputs to memory, then `run` it.
+
+    `multiple` divides the length, which spares the code for shorter tails.
+    """
+
+    def __init__(
+        self,
+        unit: VectorUnit,
+        length: Expr,
+        *,
+        multiple: int = 1,
+        unroll: int = 1,
+        rounding: Rounding = Rounding.ANY_INPUT,
+    ) -> None:
+        self.unit, self.length, self.rounding = unit, ir.let(ir.index(length)), rounding
+        self._multiple, self._unroll = multiple, unroll
+        self._inputs: dict[Any, Row] = {}
+        self._outputs: list[tuple[te.Tensor, Row]] = []
+        self._scalars: dict[Any, Expr] = {}
+        self._sweeps: dict[Any, int] = {}
+        self._upcoming: list[Pointer] = []
+
+    def input(self, row: Row, name: str = "x") -> te.Tensor:
+        tensor = te.placeholder((self.length,), row.dtype, name)
+        self._inputs[tensor.op] = row
+        return tensor
+
+    def output(self, tensor: te.Tensor, row: Row) -> None:
+        """Store a stage. Later sweeps read it back from there, so it may overwrite an input."""
+        self._outputs.append((tensor, row))
+
+    def prefetch(self, row: Pointer) -> None:
+        """Fetch a row that is needed next during the last sweep, which mostly stores."""
+        self._upcoming.append(row)
+
+    def run(self, *results: te.Tensor) -> list[Expr]:
+        """Emit the sweeps, and return the values of the scalar stages `results`."""
+        roots = [*(tensor for tensor, _ in self._outputs), *results]
+        ir.note_definition(roots)
+        stages = _in_order(roots)
+        for stage in stages:
+            waits = (self._sweeps[each.op] + _is_reduction(each) for each in _sources(stage))
+            self._sweeps[stage.op] = max(waits, default=0)
+        last = max((self._sweeps[t.op] for t in stages if t.ndim or _is_reduction(t)), default=0)
+        for sweep in range(last + 2):
+            due = [stage for stage in stages if self._sweeps[stage.op] == sweep]
+            for stage in due:
+                if not stage.ndim and not _is_reduction(stage):
+                    self._scalars[stage.op] = self._lanes(0, 1, False).scalar(stage)
+            reductions = [_Reduction.of(stage) for stage in due if _is_reduction(stage)]
+            outputs = [pair for pair in self._outputs if self._sweeps[pair[0].op] == sweep]
+            if reductions or outputs:
+                self._sweep(reductions, outputs, self._upcoming if sweep == last else [])
+                self._inputs.update((tensor.op, row) for tensor, row in outputs)
+        return [self._scalars[tensor.op] for tensor in results]
+
+    def _lanes(self, start: Expr, width: int, woven: bool) -> Lanes:
+        return Lanes(self.unit, self.rounding, self._inputs, self._scalars, start, width, woven)
+
+    def _sweep(
+        self,
+        reductions: Sequence[_Reduction],
+        outputs: Sequence[tuple[te.Tensor, Row]],
+        upcoming: Sequence[Pointer],
+    ) -> None:
+        chunk = self.unit.chunk
+        woven = (
+            self.unit.weaves
+            and all(row.dtype == "bfloat16" for row in self._inputs.values())
+            and all(ir.ITEM_BYTES[row.dtype] < 4 and row.dtype != "float16" for _, row in outputs)
+        )
+        # A sweep that only reduces is bound by latency: give it about eight accumulators.
+        unroll = self._unroll if outputs else max(1, 2 * self._unroll // len(reductions))
+
+        def fresh() -> list[ir.Cell]:
+            return [ir.Cell(ir.splat(each.identity, chunk)) for each in reductions]
+
+        def step(start: Expr, width: int, cells: list[ir.Cell]) -> None:
+            lanes = self._lanes(start, width, woven)
+            for each, cell in zip(reductions, cells, strict=True):
+                value = lanes.reduced(each.tensor)
+                if each.combine is tirx.Add:
+                    cell.set(lanes.add_once(value, cell.get()))
+                else:
+                    cell.set(each.combine(lanes.vector(value), cell.get()))
+            values = [lanes.stored(tensor) for tensor, _ in outputs]
+            for value, (_, row) in zip(values, outputs, strict=True):
+                row.store(start, value)
+
+        totals, stride = fresh(), chunk * unroll
+        done = ir.let(self.length // stride * stride)
+
+        def main_loop(first: Expr, last: Expr) -> None:
+            partial = [fresh() for _ in range(unroll)]
+            with ir.loop(first, last, stride) as start:
+                for row in upcoming:
+                    for line in range(0, stride, CACHE_LINE // ir.ITEM_BYTES[row.dtype]):
+                        row.prefetch(start + line)
+                for copy, cells in enumerate(partial):
+                    step(start + copy * chunk, chunk, cells)
+            for position, (each, total) in enumerate(zip(reductions, totals, strict=True)):
+                total.set(_tree(each, [total.get(), *(cells[position].get() for cells in partial)]))
+
+        if self._multiple == 1 and any(each.combine is tirx.Add for each in reductions):
+            block = ir.round_up(_SUM_BLOCK, stride)
+            with ir.loop(0, done, block) as first:
+                main_loop(first, tirx.min(first + block, done))
+        else:
+            main_loop(0, done)
+        for width in sorted({chunk, 8, 1}, reverse=True):
+            if width < stride and self._multiple % stride:
+                stop, stride = ir.let(self.length // width * width), width
+                with ir.loop(done, stop, width) as start:
+                    step(start, width, totals)
+                done = stop
+        for each, total in zip(reductions, totals, strict=True):
+            value = total.get()
+            while ir.lanes_of(value) > 1:
+                value = ir.let(each.combine(*halves(value)))
+            self._scalars[each.tensor.op] = value
+
+
+def _tree(reduction: _Reduction, values: list[Expr]) -> Expr:
+    while len(values) > 1:
+        values = [*values[2:], ir.let(reduction.combine(values[0], values[1]))]
+    return values[0]
+
+
+def _sources(tensor: te.Tensor) -> list[te.Tensor]:
+    return list(tensor.op.input_tensors)
+
+
+def _in_order(roots: Sequence[te.Tensor]) -> list[te.Tensor]:
+    """All stages, each after those it reads."""
+    ordered: dict[Any, te.Tensor] = {}
+
+    def visit(tensor: te.Tensor) -> None:
+        if tensor.op not in ordered:
+            for source in _sources(tensor):
+                visit(source)
+            ordered[tensor.op] = tensor
+
+    for root in roots:
+        visit(root)
+    return list(ordered.values())

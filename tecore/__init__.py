@@ -1,0 +1,58 @@
+"""CPU kernels for LLM inference, compiled and tensorized by Apache TVM.
+
+The names below, `tecore.ops` and `tecore.bfmmla` are public. Other modules may change.
+"""
+
+from tecore import bfmmla, ops
+from tecore._version import __version__
+from tecore.builds import build
+from tecore.compiler.request import CompileError
+from tecore.dispatch import kernels, load
+from tecore.functional import (
+    Quantized,
+    dynamic_scaled_int8_quant,
+    fused_add_rms_norm,
+    fused_add_rms_norm_quant,
+    rms_norm,
+    rms_norm_quant,
+    rotary_embedding,
+    silu_and_mul,
+    static_scaled_int8_quant,
+)
+from tecore.kv_cache import AttentionPlan, KVCache, attention
+from tecore.layers import Linear, QuantLinear
+from tecore.runtime.dnnl_library import OneDnnUnavailable
+from tecore.runtime.host import get_num_threads, set_num_threads
+from tecore.runtime.kernel import KernelInfo
+from tecore.runtime.library import Library
+from tecore.runtime.manifest import LibraryError
+
+__all__ = [
+    "AttentionPlan",
+    "CompileError",
+    "KVCache",
+    "KernelInfo",
+    "Library",
+    "LibraryError",
+    "Linear",
+    "OneDnnUnavailable",
+    "QuantLinear",
+    "Quantized",
+    "__version__",
+    "attention",
+    "bfmmla",
+    "build",
+    "dynamic_scaled_int8_quant",
+    "fused_add_rms_norm",
+    "fused_add_rms_norm_quant",
+    "get_num_threads",
+    "kernels",
+    "load",
+    "ops",
+    "rms_norm",
+    "rms_norm_quant",
+    "rotary_embedding",
+    "set_num_threads",
+    "silu_and_mul",
+    "static_scaled_int8_quant",
+]

@@ -1,0 +1,1 @@
+"""Lowering, linking and export. Only `lowering`, `bridge` and `worker` import TVM."""

@@ -1,0 +1,147 @@
+"""The code that every library carries besides its kernels: the thread launcher, and a bridge that
+turns a Python call into a tvm-ffi call without running any Python.
+
+Going through `tvm_ffi` costs about a microsecond for each NumPy array, cannot carry bfloat16 or
+read-only arrays, and imports torch. The bridge reads NumPy's array struct, and asks torch through
+DLPack's C exchange table. Whatever it does not recognise goes to a Python callback.
+"""
+
+from __future__ import annotations
+
+import string
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import tvm_ffi
+from tvm import tirx
+
+from tecore import abi, ir
+from tecore.abi import Binding, Host, Kind
+from tecore.compiler.lowering import generate_code, new_module, object_code
+from tecore.ir import Expr, Pointer
+from tecore.target import Target
+
+_DLTENSOR_WORDS = 6
+# Words of PyArrayObject after the object header, and bytes of PyArray_Descr after it.
+_DATA, _NDIM, _SHAPE, _STRIDES, _DESCR, _FLAGS = 0, 1, 2, 3, 5, 6
+_BYTE_ORDER, _TYPE_NUMBER = 10, 12
+_WRITEABLE = 0x400
+_VECTORCALL_NO_KEYWORDS = 0
+
+
+class _Bridge:
+    def __init__(self, host: Expr) -> None:
+        self.host = Pointer(host, "int64")
+        self.usable = ir.Cell(True)
+
+    def python(self, function: Host, *arguments: Expr) -> Expr:
+        return ir.invoke(self.host[function], *arguments)
+
+    def fields(self, address: Expr) -> Pointer:
+        """What follows a Python object's header."""
+        return Pointer(ir.let(address + self.host[Host.OBJECT_HEADER]), "int64")
+
+    def need(self, condition: Expr) -> None:
+        self.usable.set(tirx.all(self.usable.live, condition))
+
+    def no_error(self) -> None:
+        with ir.when(self.python(Host.ERROR_OCCURRED) != 0):
+            self.python(Host.ERROR_CLEAR)
+            self.usable.set(False)
+
+    def convert(self, kind: Expr, value: Expr, slot: Pointer, tensor: Pointer) -> None:
+        """Fill one tvm-ffi argument from a Python object."""
+        with ir.when(kind == int(Kind.FLOAT)):
+            number = ir.wrapper("tecore_invoke_double", "float64", self.host[Host.AS_DOUBLE], value)
+            slot[0], slot.view("float64")[1] = abi.ANY_FLOAT, number
+            with ir.when(number == -1.0):
+                self.no_error()
+        with ir.when(kind == int(Kind.INT)):
+            slot[0], slot[1] = abi.ANY_INT, self.python(Host.AS_INDEX, value)
+            with ir.when(slot[1] == -1):
+                self.no_error()
+        with ir.when(kind <= int(Kind.WRITTEN)):
+            slot[0], slot[1] = abi.ANY_DLTENSOR, tensor.address
+            python_type = self.fields(value)[-1]
+            with ir.when(python_type == self.host[Host.NUMPY_ARRAY]):
+                self.from_numpy(self.fields(value), kind == int(Kind.WRITTEN), tensor)
+            with ir.otherwise():
+                torch_types = Host.TORCH_TENSOR, Host.TORCH_PARAMETER
+                with ir.when(tirx.any(*(python_type == self.host[each] for each in torch_types))):
+                    status = self.python(Host.TORCH_EXPORT, value, tensor.address)
+                    with ir.when(status.astype("int32") != 0):
+                        self.python(Host.ERROR_CLEAR)
+                        self.usable.set(False)
+                with ir.otherwise():
+                    slot[0], slot[1] = abi.ANY_NONE, 0
+                    self.need(value == self.host[Host.NONE])
+
+    def from_numpy(self, array: Pointer, written: Expr, tensor: Pointer) -> None:
+        descr, ndim = self.fields(array[_DESCR]), (array + _NDIM).view("int32")[0]
+        number = ir.index(descr.view("int32")[_TYPE_NUMBER // 4])
+        known = Pointer(self.host[Host.NUMPY_TYPES], "int32")
+        dtype = known[ir.clamp(number, 0, abi.NUMPY_TYPE_SLOTS - 1)]
+        self.need(tirx.all(dtype != 0, descr.view("uint8")[_BYTE_ORDER] != ord(">")))
+        self.need(tirx.any(tirx.Not(written), (array + _FLAGS).view("int32")[0] & _WRITEABLE != 0))
+        strides, words = tensor + _DLTENSOR_WORDS, tensor.view("int32")
+        tensor[0], tensor[1], words[4], words[5] = array[_DATA], 1, ndim, dtype
+        tensor[3], tensor[4], tensor[5] = array[_SHAPE], strides.address, 0
+        shift = ir.let(ir.index(tirx.min((dtype >> 8 & 255) >> 4, 3)))  # log2 of the item's bytes
+        with ir.loop(tirx.min(ndim, abi.MAX_DIMENSIONS)) as axis:
+            stride = Pointer(array[_STRIDES], "int64")[axis]
+            strides[axis] = stride >> shift
+            self.need(stride >> shift << shift == stride)
+
+
+def _define_bridge(module: ir.Module) -> None:
+    """The result is None on success; otherwise the callback's, or the refusal as a string."""
+    names = dict.fromkeys(("host", "binding", "objects", "count", "threads", "result"), "int64")
+    with module.exported("tecore_bridge", **names) as (host, self, objects, count, threads, result):
+        bridge = _Bridge(host)
+        binding = Pointer(bridge.fields(self)[_DATA], "int64")
+        room = _DLTENSOR_WORDS + abi.MAX_DIMENSIONS
+        values = ir.stack("int64", 2 * (abi.MAX_ARGUMENTS + 2))
+        tensors = ir.stack("int64", room * abi.MAX_ARGUMENTS)
+        message, returned = ir.stack("uint8", abi.MESSAGE_BYTES), Pointer(result, "int64")
+        message[0] = 0
+        bridge.need(count == binding[Binding.COUNT])
+        with ir.when(bridge.usable.get()), ir.loop(count) as i:
+            value = Pointer(objects, "int64")[i]
+            bridge.convert(binding[len(Binding) + i], value, values + 2 * i, tensors + room * i)
+        with ir.when(bridge.usable.get()):
+            values[2 * count], values[2 * count + 1] = abi.ANY_INT, threads
+            outcome = values + 2 * (count + 1)
+            outcome[0], outcome[1] = abi.ANY_MESSAGE_BUFFER, message.address
+            state = bridge.python(Host.RELEASE_GIL)
+            function, handle = binding[Binding.FUNCTION], binding[Binding.HANDLE]
+            status = ir.invoke(function, handle, values.address, count + 1, outcome.address)
+            bridge.python(Host.TAKE_GIL, state)
+            with ir.when(status.astype("int32") == 0):
+                returned[0] = bridge.host[Host.NONE]
+                bridge.python(Host.INCREF, bridge.host[Host.NONE])
+                ir.finish()
+        recover = binding[Binding.RECOVER]
+        with ir.when(recover == 0):
+            returned[0] = bridge.python(Host.STRING, message.address)
+        with ir.otherwise():
+            returned[0] = bridge.python(Host.VECTORCALL, recover, objects, count, _VECTORCALL_NO_KEYWORDS)
+
+
+def support_module(target: Target) -> Any:
+    """The bridge and the launcher as one LLVM module.
+
+    They are joined as text because IR that TVM imports can be inlined, but has no address.
+    """
+    module = new_module(target)
+    _define_bridge(module)
+    bridge = generate_code(module, target).inspect_source("ll")
+    launcher = string.Template((Path(__file__).parent / "launcher.ll").read_text())
+    with tempfile.TemporaryDirectory(prefix="tecore-") as folder:
+        path = Path(folder) / "support.ll"
+        path.write_text(bridge + launcher.substitute({word.name: word.value for word in Host}))
+        return tvm_ffi.load_module(str(path))
+
+
+def compile_support(target: Target) -> tuple[dict[str, Any], bytes]:
+    return {}, object_code(support_module(target))

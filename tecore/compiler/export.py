@@ -1,0 +1,75 @@
+"""Builds a shared library for a set of requests, compiling whatever the cache lacks."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from tecore._version import __version__
+from tecore.compiler import link, pool
+from tecore.compiler.request import TVM_FFI_VERSION, TVM_VERSION, Request, digest
+from tecore.cpu import usable_cores
+from tecore.progress import Progress
+from tecore.runtime import cache
+from tecore.runtime.manifest import KernelRecord, Manifest
+from tecore.target import Target
+
+Compiled = tuple[dict[str, Any], bytes]  # what the compiler says of some code, and the code
+_MAX_WORKERS = 8  # each takes seconds to start
+
+
+def _cached(target: Target, stem: str, compile_it: Callable[[], Compiled]) -> Compiled:
+    def make() -> bytes:
+        described, code = compile_it()
+        return json.dumps(described).encode() + b"\n" + code
+
+    described, _, code = cache.fetch(target, f"{stem}.obj", make).partition(b"\n")
+    return json.loads(described), code
+
+
+def _kernel_object(request: Request) -> Compiled:
+    def compile_it() -> Compiled:
+        return pool.run("tecore.compiler.lowering", "compile_kernel", request)
+
+    return _cached(request.target, request.file_stem, compile_it)
+
+
+def _support_object(target: Target) -> bytes:
+    def compile_it() -> Compiled:
+        return pool.run("tecore.compiler.bridge", "compile_support", target)
+
+    return _cached(target, f"support-{digest(target.name)}", compile_it)[1]
+
+
+def record_of(request: Request, described: dict[str, Any]) -> KernelRecord:
+    fields = {**described, "refusals": tuple(described["refusals"])}
+    return KernelRecord(spec=request.spec, **fields).credited(request.choices)
+
+
+def manifest_of(target: Target, records: Sequence[KernelRecord], model: str = "") -> Manifest:
+    versions = {"tecore": __version__, "tvm": TVM_VERSION, "tvm_ffi": TVM_FFI_VERSION}
+    return Manifest(target, tuple(records), versions, model)
+
+
+def build_library(requests: Sequence[Request], model: str = "", progress: bool = False) -> bytes:
+    """The requests must share one target."""
+    target = requests[0].target
+    link.find_linker(target.arch)  # fail before the slow part
+    distinct = {request.key: request for request in requests}
+    with Progress(f"compiling for {target.name}", len(distinct), enabled=progress) as bar:
+
+        def one(request: Request) -> Compiled:
+            compiled = _kernel_object(request)
+            bar.advance(request.spec.compiled.name)
+            return compiled
+
+        workers = ThreadPoolExecutor(min(usable_cores(), _MAX_WORKERS))
+        try:
+            compiled = dict(zip(distinct, workers.map(one, distinct.values()), strict=True))
+        finally:
+            workers.shutdown(cancel_futures=True)
+    records = [record_of(request, compiled[request.key][0]) for request in requests]
+    objects = {described["symbol"]: code for described, code in compiled.values()}
+    return link.link([_support_object(target), *objects.values()], manifest_of(target, records, model))

@@ -1,0 +1,60 @@
+"""Links object code and a manifest into a shared library, with the system's C compiler."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from tecore.compiler.request import CompileError
+from tecore.cpu import host_arch
+from tecore.runtime import manifest as manifests
+from tecore.runtime.manifest import Manifest
+
+_EMBED = f"""\
+.section {manifests.SECTION},"a"
+.incbin "manifest.json"
+.section .note.GNU-stack,"",%progbits
+"""
+
+
+class LinkError(CompileError):
+    """There is no linker, or it failed."""
+
+
+def find_linker(arch: str) -> list[str]:
+    if arch == host_arch():
+        options = [shlex.split(os.environ.get("CC", "")), ["cc"], ["gcc"], ["clang"]]
+        advice = "install gcc or clang"
+    else:
+        options = [[f"{arch}-linux-gnu-gcc"]]
+        if shutil.which("ld.lld"):
+            options.append(["clang", f"--target={arch}-linux-gnu", "-fuse-ld=lld", "-nostdlib"])
+        advice = f"install gcc-{arch.replace('_', '-')}-linux-gnu, or clang and lld"
+    for command in options:
+        if command and shutil.which(command[0]):
+            return command
+    raise LinkError(f"no C compiler that can link for {arch} is on the PATH; {advice}")
+
+
+def link(objects: Sequence[bytes], manifest: Manifest) -> bytes:
+    linker = find_linker(manifest.target.arch)
+    with tempfile.TemporaryDirectory(prefix="tecore-") as name:
+        folder = Path(name)
+        (folder / "manifest.json").write_bytes(manifest.to_bytes())
+        (folder / "manifest.s").write_text(_EMBED)
+        inputs = ["manifest.s"]
+        for number, code in enumerate(objects):
+            inputs.append(f"{number}.o")
+            (folder / inputs[-1]).write_bytes(code)
+        # Two libraries in one process must not borrow each other's functions.
+        options = ["-shared", "-nostartfiles", "-Wl,-Bsymbolic-functions,--strip-debug"]
+        command = [*linker, *options, "-o", "library.so", *inputs]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise LinkError(f"{linker[0]} could not link the kernels:\n{done.stderr.strip()}")
+        return manifests.sealed((folder / "library.so").read_bytes())

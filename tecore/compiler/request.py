@@ -1,0 +1,67 @@
+"""What is asked of the compiler, and the key that names the answer."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from tecore._version import __version__
+from tecore.spec import Config, Spec
+from tecore.target import Target
+
+TVM_VERSION = "0.27.0.post1"
+TVM_FFI_VERSION = "0.1.14.post1"
+
+_PACKAGE = Path(__file__).parent.parent
+_SOURCE_FOLDERS = ("compiler", "compute", "intrinsics", "ir", "schedules")
+_SOURCE_FILES = ("abi.py", "spec.py", "target.py")
+
+
+class CompileError(RuntimeError):
+    """A kernel could not be compiled or linked."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Knobs that replace the defaults, and where they came from."""
+
+    config: Config
+    source: str
+
+
+@dataclass(frozen=True)
+class Request:
+    """The first legal one of `choices` is used; with none, the defaults are."""
+
+    spec: Spec
+    target: Target
+    choices: tuple[Choice, ...] = ()
+
+    @property
+    def key(self) -> str:
+        configs = [dict(choice.config) for choice in self.choices]
+        return digest(self.spec.compiled.name, self.target.name, configs)
+
+    @property
+    def file_stem(self) -> str:
+        return f"{self.spec.compiled.name}-{self.key}"
+
+
+def digest(*parts: object) -> str:
+    """A name for something built from `parts` by exactly this compiler."""
+    described = json.dumps([_compiler_digest(), *parts], sort_keys=True)
+    return hashlib.sha256(described.encode()).hexdigest()[:24]
+
+
+@functools.cache
+def _compiler_digest() -> str:
+    files = [_PACKAGE / name for name in _SOURCE_FILES]
+    for folder in _SOURCE_FOLDERS:
+        files += sorted(path for path in (_PACKAGE / folder).iterdir() if path.suffix in (".py", ".ll"))
+    total = hashlib.sha256(f"{__version__} {TVM_VERSION} {TVM_FFI_VERSION}".encode())
+    for path in files:
+        total.update(path.name.encode() + path.read_bytes())
+    return total.hexdigest()

@@ -1,0 +1,222 @@
+"""Statements, written in program order into the function that is open.
+
+TVMScript cannot take a tile shape or a micro-kernel as a plain Python value, and parses slowly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from tecore.ir.values import Expr, as_expr, dtype_of, index, text
+
+_module: ContextVar[Module] = ContextVar("module")
+_statements: ContextVar[list[Any]] = ContextVar("statements")
+
+
+class Module:
+    """The functions of one kernel."""
+
+    def __init__(self, wrappers: str) -> None:
+        self.functions: dict[Any, Any] = {}
+        self.subroutines: dict[str, Any] = {}
+        self.definitions: list[tuple[Any, Any]] = []
+        self._wrappers = wrappers
+
+    @contextmanager
+    def exported(self, symbol: str, **parameters: str) -> Iterator[list[Expr]]:
+        """Open a function with C linkage that returns 0, or -1 after `fail`."""
+        variables = [tirx.Var(name, dtype) for name, dtype in parameters.items()]
+        token = _module.set(self)
+        try:
+            with captured() as body:
+                yield variables
+        finally:
+            _module.reset(token)
+        imported = tirx.AttrStmt(0, "pragma_import_llvm", text(self._wrappers), _sequence(body))
+        self.add(symbol, variables, imported, global_symbol=symbol)
+
+    def add(self, name: str, parameters: Sequence[Expr], body: Any, **attributes: str) -> Any:
+        handle = tvm.ir.GlobalVar(name if attributes else f"{name}_{len(self.functions)}")
+        function = tirx.PrimFunc(parameters, body, tvm.ir.PrimType("int32"))
+        self.functions[handle] = function.with_attr(attributes) if attributes else function
+        return handle
+
+
+@contextmanager
+def captured() -> Iterator[list[Any]]:
+    """Collect the statements of the body instead of appending them."""
+    statements: list[Any] = []
+    token = _statements.set(statements)
+    try:
+        yield statements
+    finally:
+        _statements.reset(token)
+
+
+def _sequence(statements: list[Any]) -> Any:
+    return tirx.stmt_seq(*statements) if statements else tirx.Evaluate(0)
+
+
+def emit(statement: Any) -> None:
+    """Append a statement, or an expression that is evaluated for its effect."""
+    is_statement = isinstance(statement, tirx.Stmt)
+    _statements.get().append(statement if is_statement else tirx.Evaluate(statement))
+
+
+def note_definition(tensors: Sequence[Any], scheduled: Any = None) -> None:
+    """Keep a TE definition, and its module after `s_tir.Schedule`, for `tecore show`."""
+    _module.get().definitions.append((tensors, scheduled))
+
+
+def let(value: Expr, name: str = "v") -> Expr:
+    """Evaluate `value` here, once."""
+    value = as_expr(value)
+    if isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm):
+        return value
+    if isinstance(value.ty, tvm.ir.PrimType) and not isinstance(value, tvm.ir.TensorLoad):
+        # TVM's analyser substitutes bound values into each other, which takes exponential time
+        # on a chain of them. It cannot see through memory, and LLVM removes the detour.
+        value = Cell(value).live
+    variable = tirx.Var(name, value.ty)
+    emit(tirx.Bind(variable, value))
+    return variable
+
+
+class Cell:
+    """A mutable scalar or vector, which LLVM keeps in registers."""
+
+    def __init__(self, initial: Expr, name: str = "cell") -> None:
+        self._buffer = tirx.decl_buffer((1,), dtype_of(initial), name, layout=None)
+        emit(tirx.AllocBuffer(self._buffer))
+        self.set(initial)
+
+    def get(self) -> Expr:
+        return let(self.live)
+
+    @property
+    def live(self) -> Expr:
+        """The value wherever the expression is used, for the condition of `repeat_while`."""
+        return tirx.BufferLoad(self._buffer, [0])
+
+    def set(self, value: Expr) -> None:
+        emit(tirx.BufferStore(self._buffer, as_expr(value), [0]))
+
+    def add(self, value: Expr) -> None:
+        self.set(self.live + value)
+
+
+@contextmanager
+def loop(start: Expr, stop: Expr | None = None, step: Expr = 1) -> Iterator[Expr]:
+    """A serial loop with the arguments of `range`."""
+    start, stop = (0, start) if stop is None else (start, stop)
+    start, step = let(index(start)), let(index(step))
+    count = let((index(stop) - start + step - 1) // step)
+    trip = tirx.Var("i", "int64")
+    with captured() as body:
+        yield let(start + trip * step)
+    emit(tirx.For(trip, index(0), count, tirx.ForKind.SERIAL, _sequence(body)))
+
+
+@contextmanager
+def repeat_while(condition: Expr) -> Iterator[None]:
+    with captured() as body:
+        yield
+    emit(tirx.While(as_expr(condition), _sequence(body)))
+
+
+@contextmanager
+def when(condition: Expr) -> Iterator[None]:
+    with captured() as body:
+        yield
+    emit(tirx.IfThenElse(as_expr(condition), _sequence(body), None))
+
+
+@contextmanager
+def otherwise() -> Iterator[None]:
+    """The else branch of the `when` that has just closed."""
+    branch = _statements.get().pop()
+    with captured() as body:
+        yield
+    emit(tirx.IfThenElse(branch.condition, branch.then_case, _sequence(body)))
+
+
+def switch(condition: Expr) -> Iterable[bool]:
+    """Generate the body of a Python `for` twice, so that neither copy tests `condition` again."""
+    with when(condition):
+        yield True
+    with otherwise():
+        yield False
+
+
+def finish() -> None:
+    emit(tirx.Return(tirx.const(0, "int32")))
+
+
+def fail() -> None:
+    """Return -1 from the open function; the error has been recorded already."""
+    emit(tirx.tvm_throw_last_error())
+
+
+def wrapper(name: str, dtype: str, *arguments: Expr) -> Expr:
+    """Call a function of the `.ll` files, or of libc, here. The types must match exactly."""
+    return let(tirx.call_extern(dtype, name, *map(as_expr, arguments)))
+
+
+def invoke(function: Expr, *arguments: Expr) -> Expr:
+    """Call the C function at an address, with up to four integers or pointers."""
+    return wrapper("tecore_invoke", "int64", function, *map(index, (*arguments, 0, 0, 0, 0)[:4]))
+
+
+def call(function: Any, *arguments: Expr) -> None:
+    """Call a private function, and fail if it does."""
+    status = let(tvm.ir.Call(function, [as_expr(each) for each in arguments], ret_ty="int32"))
+    with when(status != 0):
+        fail()
+
+
+def subroutine(body: Callable[..., None], *arguments: Expr) -> None:
+    """Call `body`, which is generated once a module, with parameters typed like `arguments`."""
+    module, name = _module.get(), body.__name__.lstrip("_")
+    if name not in module.subroutines:
+        parameters = [tirx.Var(f"p{i}", as_expr(each).ty) for i, each in enumerate(arguments)]
+        with captured() as statements:
+            body(*parameters)
+        module.subroutines[name] = module.add(name, parameters, _sequence(statements))
+    call(module.subroutines[name], *arguments)
+
+
+@contextmanager
+def outlined(name: str) -> Iterator[None]:
+    """Make the body a function that is never inlined, so it has all the registers to itself."""
+    # TVM marks the function noinline only if it captures a pointer.
+    anchor = wrapper("tecore_string", "handle", text(name))
+    with captured() as body:
+        wrapper("tecore_string", "handle", anchor)
+        yield
+    emit(tirx.AttrStmt(0, "compute_scope", text(name), _sequence(body)))
+    # Without a statement here, TVM gives the enclosing loop the outlined function's debug scope.
+    wrapper("tecore_string", "handle", anchor)
+
+
+@contextmanager
+def parallel(tasks: Expr) -> Iterator[Expr]:
+    """Run the body for each task on the thread pool, or in place if there is only one."""
+    tasks, task = let(index(tasks)), tirx.Var("task", "int64")
+    with captured() as statements:
+        yield task
+    body = _sequence(statements)
+    free = list(tirx.analysis.undefined_vars(body, [task]))
+    function = _module.get().add("task", [task, *free], body)
+    with when(tasks == 1):
+        call(function, 0, *free)
+    with otherwise():
+        each = tirx.Var("each", "int64")
+        with captured() as launch:
+            call(function, each, *free)
+        emit(tirx.For(each, index(0), tasks, tirx.ForKind.PARALLEL, _sequence(launch)))

@@ -1,0 +1,48 @@
+; What TIR cannot say, on every target. TVM inlines each of these into its caller.
+
+declare i32 @snprintf(ptr, i64, ptr, ...)
+declare void @TVMFFIErrorSetRaisedFromCStr(ptr, ptr)
+declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
+
+define i32 @tecore_clear(i64 %address, i64 %bytes) {
+  %p = inttoptr i64 %address to ptr
+  call void @llvm.memset.p0.i64(ptr %p, i8 0, i64 %bytes, i1 false)
+  ret i32 0
+}
+
+define i64 @tecore_take_next(i64 %counter) {
+  %p = inttoptr i64 %counter to ptr
+  %taken = atomicrmw add ptr %p, i64 1 monotonic
+  ret i64 %taken
+}
+
+define i32 @tecore_format(i64 %buffer, i64 %size, ptr %format, i64 %a, i64 %b, i64 %c, i64 %d) {
+  %p = inttoptr i64 %buffer to ptr
+  %length = call i32 (ptr, i64, ptr, ...) @snprintf(ptr %p, i64 %size, ptr %format, i64 %a, i64 %b, i64 %c, i64 %d)
+  ret i32 %length
+}
+
+define i32 @tecore_raise(i64 %kind, i64 %message) {
+  %k = inttoptr i64 %kind to ptr
+  %m = inttoptr i64 %message to ptr
+  call void @TVMFFIErrorSetRaisedFromCStr(ptr %k, ptr %m)
+  ret i32 0
+}
+
+; A call through a function's address. Both ABIs pass these in registers, so spare ones are harmless.
+define i64 @tecore_invoke(i64 %function, i64 %a, i64 %b, i64 %c, i64 %d) {
+  %f = inttoptr i64 %function to ptr
+  %result = call i64 %f(i64 %a, i64 %b, i64 %c, i64 %d)
+  ret i64 %result
+}
+
+define double @tecore_invoke_double(i64 %function, i64 %a) {
+  %f = inttoptr i64 %function to ptr
+  %result = call double %f(i64 %a)
+  ret double %result
+}
+
+; TIR types a string constant as a string, which no parameter can have.
+define ptr @tecore_string(ptr %string) {
+  ret ptr %string
+}

@@ -1,0 +1,1 @@
+"""Arrays, threads, the cache, loading and oneDNN. Nothing here imports TVM."""

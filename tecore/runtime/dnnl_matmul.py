@@ -1,0 +1,141 @@
+"""One matrix of weights packed for oneDNN, and its primitives: one for each row count."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections import OrderedDict
+from collections.abc import Iterator
+
+import numpy as np
+
+from tecore.abi import DnnlPlan
+from tecore.runtime import dnnl_library, host, threads
+from tecore.runtime.arrays import aligned_zeros
+from tecore.runtime.dnnl_library import Dnnl, Handle, OneDnnUnavailable
+
+_QUERY_NAME, _QUERY_SOURCE, _QUERY_WEIGHTS, _QUERY_RESULT, _QUERY_SCRATCHPAD = 8, 129, 131, 133, 136
+_SOURCE, _RESULT, _WEIGHTS, _SCRATCHPAD = 1, 17, 33, 80
+_USER_SCRATCHPAD = 1
+_IN_ORDER = 1
+_TYPICAL_ROWS = 128  # the layout of the weights is chosen for this many, and kept for all
+
+
+def _arguments(memories: dict[int, Handle]) -> np.ndarray:
+    """An array of dnnl_exec_arg_t."""
+    return np.array([[kind, memory.address] for kind, memory in memories.items()], np.int64)
+
+
+class _Execution:
+    """What one thread needs to run a primitive. Threads that shared these got wrong results."""
+
+    def __init__(self, dnnl: Dnnl, primitive: _Primitive, weights: Handle, sizes: tuple[int, ...]) -> None:
+        queries = {_SOURCE: _QUERY_SOURCE, _RESULT: _QUERY_RESULT, _SCRATCHPAD: _QUERY_SCRATCHPAD}
+        descriptors = {kind: dnnl.query(primitive.description, what) for kind, what in queries.items()}
+        self._memories = {kind: dnnl.memory(each) for kind, each in descriptors.items()}
+        self._arguments = _arguments({**self._memories, _WEIGHTS: weights})
+        self._stream = dnnl.create("stream", "stream_create", dnnl.engine, _IN_ORDER)
+        words = {
+            **dict(zip((DnnlPlan.M, DnnlPlan.N, DnnlPlan.K), sizes, strict=True)),
+            DnnlPlan.PRIMITIVE: primitive.handle.address,
+            DnnlPlan.STREAM: self._stream.address,
+            DnnlPlan.ARGUMENT_COUNT: len(self._arguments),
+            DnnlPlan.ARGUMENTS: self._arguments.ctypes.data,
+            DnnlPlan.SOURCE: self._memories[_SOURCE].address,
+            DnnlPlan.RESULT: self._memories[_RESULT].address,
+            DnnlPlan.SCRATCHPAD: self._memories[_SCRATCHPAD].address,
+            DnnlPlan.SCRATCHPAD_BYTES: dnnl.size(descriptors[_SCRATCHPAD]),
+            DnnlPlan.SET_DATA: host.address_of(dnnl.code.dnnl_memory_set_data_handle),
+            DnnlPlan.EXECUTE: host.address_of(dnnl.code.dnnl_primitive_execute),
+        }
+        self.plan = np.array([words[word] for word in DnnlPlan], np.int64)
+
+
+class _Primitive:
+    def __init__(self, dnnl: Dnnl, description: Handle) -> None:
+        self.description = description
+        self.handle = dnnl.create("primitive", "primitive_create", description)
+        self.idle: list[_Execution] = []
+
+
+class DnnlMatmul:
+    """Raises OneDnnUnavailable unless oneDNN has a fast and exact kernel for `weight`, [N, K]."""
+
+    def __init__(self, weight: np.ndarray, cache_size: int) -> None:
+        self._dnnl = dnnl = dnnl_library.library()
+        self._dtype, (self.n, self.k) = str(weight.dtype), weight.shape
+        self._cache_size = cache_size
+        self.primitives: OrderedDict[tuple[int, int], _Primitive] = OrderedDict()
+        if self._dtype == "int8" and not dnnl.exact_int8():
+            raise OneDnnUnavailable("oneDNN's int8 is inexact on a CPU without VNNI")
+        if not weight.size:
+            raise OneDnnUnavailable("oneDNN takes no empty weights")
+        with _our_thread_count():
+            chooser = self._describe(_TYPICAL_ROWS, dnnl.matrix((self.k, self.n), self._dtype, None))
+            name = ctypes.c_char_p()
+            dnnl.call("primitive_desc_query", chooser, _QUERY_NAME, 0, ctypes.byref(name))
+            self.kernel_name = (name.value or b"").decode()
+            if self.kernel_name.startswith("ref"):
+                raise OneDnnUnavailable(f"oneDNN {dnnl.version} has only a reference kernel for it")
+            chosen = dnnl.query(chooser, _QUERY_WEIGHTS)
+            self._layout = dnnl.create("memory_desc", "memory_desc_clone", chosen)
+            self.packed = aligned_zeros((dnnl.size(self._layout),), "uint8")
+            self._weights = dnnl.memory(self._layout, self.packed.ctypes.data)
+            self._pack(weight)
+
+    def _describe(self, m: int, weights: Handle) -> Handle:
+        dnnl, n, k = self._dnnl, self.n, self.k
+        attributes = dnnl.create("primitive_attr", "primitive_attr_create")
+        dnnl.call("primitive_attr_set_scratchpad_mode", attributes, _USER_SCRATCHPAD)
+        source = dnnl.matrix((m, k), self._dtype, (k, 1))
+        result = dnnl.matrix((m, n), "int32" if self._dtype == "int8" else "float32", (n, 1))
+        operands = dnnl.engine, source, weights, None, result, attributes
+        return dnnl.create("primitive_desc", "matmul_primitive_desc_create", *operands)
+
+    def _pack(self, weight: np.ndarray) -> None:
+        dnnl = self._dnnl
+        if not (weight.flags.aligned and (weight.flags.c_contiguous or weight.flags.f_contiguous)):
+            weight = weight.copy()
+        strides = (1, self.k) if weight.flags.c_contiguous else (self.n, 1)
+        plain = dnnl.matrix((self.k, self.n), self._dtype, strides)
+        operands = plain, dnnl.engine, self._layout, dnnl.engine, None
+        description = dnnl.create("primitive_desc", "reorder_primitive_desc_create", *operands)
+        reorder, source = _Primitive(dnnl, description), dnnl.memory(plain, weight.ctypes.data)
+        arguments = _arguments({_SOURCE: source, _RESULT: self._weights})
+        stream = dnnl.create("stream", "stream_create", dnnl.engine, _IN_ORDER)
+        dnnl.call("primitive_execute", reorder.handle, stream, 2, ctypes.c_void_p(arguments.ctypes.data))
+        dnnl.call("stream_wait", stream)
+
+    @contextlib.contextmanager
+    def plan(self, m: int) -> Iterator[np.ndarray]:
+        """Lend a plan for `m` rows. A run-time row count would select oneDNN's slowest kernel."""
+        with _our_thread_count() as count:
+            # Each step is atomic, and at worst two threads make the same primitive.
+            primitive = self.primitives.pop((m, count), None)
+            primitive = primitive or _Primitive(self._dnnl, self._describe(m, self._layout))
+            self.primitives[m, count] = primitive
+            while len(self.primitives) > self._cache_size:
+                with contextlib.suppress(KeyError):
+                    self.primitives.popitem(last=False)
+            try:
+                execution = primitive.idle.pop()
+            except IndexError:
+                execution = _Execution(self._dnnl, primitive, self._weights, (m, self.n, self.k))
+            try:
+                yield execution.plan
+            finally:
+                primitive.idle.append(execution)
+
+
+@contextlib.contextmanager
+def _our_thread_count() -> Iterator[int]:
+    """oneDNN follows OpenMP's setting, which belongs to the calling thread."""
+    openmp, count = threads.openmp(), host.get_num_threads()
+    if openmp is None or (before := openmp.omp_get_max_threads()) == count:
+        yield count
+        return
+    openmp.omp_set_num_threads(count)
+    try:
+        yield count
+    finally:
+        openmp.omp_set_num_threads(before)

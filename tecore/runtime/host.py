@@ -1,0 +1,112 @@
+"""The record through which libraries reach this process: `abi.Host`, filled in."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tecore import abi
+from tecore.abi import Host
+from tecore.runtime import threads, tvm_libraries
+from tecore.runtime.arrays import NUMPY_DTYPES
+
+_PYTHON = {
+    Host.INCREF: "Py_IncRef",
+    Host.AS_DOUBLE: "PyFloat_AsDouble",
+    Host.AS_INDEX: "PyLong_AsLongLong",
+    Host.ERROR_OCCURRED: "PyErr_Occurred",
+    Host.ERROR_CLEAR: "PyErr_Clear",
+    Host.STRING: "PyUnicode_FromString",
+    Host.RELEASE_GIL: "PyEval_SaveThread",
+    Host.TAKE_GIL: "PyEval_RestoreThread",
+}
+_OPENMP = {
+    Host.GOMP_PARALLEL: "GOMP_parallel",
+    Host.OMP_THREAD_NUM: "omp_get_thread_num",
+    Host.OMP_NUM_THREADS: "omp_get_num_threads",
+    Host.OMP_MAX_THREADS: "omp_get_max_threads",
+}
+_SAFE_CALL = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 2, ctypes.c_int, ctypes.c_void_p)
+_EXCHANGE_TENSOR_VIEW = 5  # the word of DLPackExchangeAPI that fills a DLTensor in place
+
+_numpy_types = np.zeros(abi.NUMPY_TYPE_SLOTS, np.int32)
+
+
+class Support(NamedTuple):
+    """The addresses of a library's thread launcher and of its entry point for Python."""
+
+    launch: int
+    python_call: int
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def _words() -> np.ndarray:
+    # Spare words stay zero for libraries from later releases.
+    words = np.zeros(4 * len(Host), np.int64)
+    for word, name in _PYTHON.items():
+        words[word] = address_of(ctypes.pythonapi[name])
+    # Python 3.10 has it only as an inline function; this one takes the same arguments.
+    exported = hasattr(ctypes.pythonapi, "PyObject_Vectorcall")
+    vectorcall = "PyObject_Vectorcall" if exported else "PyObject_VectorcallDict"
+    words[Host.VECTORCALL] = address_of(ctypes.pythonapi[vectorcall])
+    words[Host.NONE], words[Host.OBJECT_HEADER] = id(None), object.__basicsize__
+    for name, (code, bits) in abi.DLPACK_TYPES.items():
+        _numpy_types[NUMPY_DTYPES[name].num] = code | bits << 8 | 1 << 16
+    _numpy_types[np.dtype(np.longlong).num] = _numpy_types[np.dtype(np.int64).num]
+    words[Host.NUMPY_ARRAY], words[Host.NUMPY_TYPES] = id(np.ndarray), _numpy_types.ctypes.data
+
+    words[Host.THREADS], words[Host.THREAD_LIMIT] = threads.from_environment(), threads.limit()
+    if openmp := threads.openmp():
+        for word, name in _OPENMP.items():
+            words[word] = address_of(openmp[name])
+    else:
+        words[Host.THREADS] = words[Host.THREADS] or words[Host.THREAD_LIMIT]
+    return words
+
+
+def attach(entry: tuple[int, int]) -> Support:
+    """Introduce this process to a library, given its `tecore_attach` as (function, handle)."""
+    addresses = np.zeros(2, np.int64)
+    values = np.array([abi.ANY_INT, _words().ctypes.data, abi.ANY_INT, addresses.ctypes.data, 0, 0])
+    _SAFE_CALL(entry[0])(entry[1], values.ctypes.data, 2, values[4:].ctypes.data)
+    launch, python_call = map(int, addresses)
+    if threads.openmp() is None:
+        launch = address_of(tvm_libraries.runtime().TVMBackendParallelLaunch)
+    return Support(launch, python_call)
+
+
+def meet_torch() -> None:
+    """Let the bridge read torch tensors itself from now on, if this torch allows that."""
+    words, torch = _words(), sys.modules.get("torch")
+    table = getattr(getattr(torch, "Tensor", None), "__dlpack_c_exchange_api__", None)
+    if torch is None or words[Host.TORCH_EXPORT] or type(table).__name__ != "PyCapsule":
+        return
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(table, b"dlpack_exchange_api")
+    export = ctypes.c_int64.from_address(address + 8 * _EXCHANGE_TENSOR_VIEW).value
+    if ctypes.c_uint32.from_address(address).value == 1 and export:  # DLPack's major version
+        words[Host.TORCH_EXPORT] = export
+        words[Host.TORCH_TENSOR], words[Host.TORCH_PARAMETER] = id(torch.Tensor), id(torch.nn.Parameter)
+
+
+def set_num_threads(count: int | None) -> None:
+    """Run kernels on at most `count` threads. None goes back to the default."""
+    words = _words()
+    default = threads.from_environment() or (0 if threads.openmp() else threads.limit())
+    words[Host.THREADS] = default if count is None else threads.checked(count, "count")
+
+
+def get_num_threads() -> int:
+    """The most threads that a kernel called from this thread will use."""
+    words, openmp = _words(), threads.openmp()
+    if words[Host.THREADS] or openmp is None:
+        return int(words[Host.THREADS])
+    return min(int(words[Host.THREAD_LIMIT]), openmp.omp_get_max_threads())

@@ -1,0 +1,92 @@
+"""Opening a library of kernels."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from tecore.runtime import host, tvm_libraries
+from tecore.runtime import manifest as manifests
+from tecore.runtime.manifest import LibraryError, Manifest
+from tecore.spec import Spec
+from tecore.target import Target, host_target
+
+Entry = tuple[int, int]  # a tvm-ffi function's address, and the handle that it takes
+
+_opened: dict[str, bytes] = {}  # what each path held when it was first opened
+
+
+class Library:
+    """Kernels that are ready to call."""
+
+    def __init__(
+        self, path: Path | None, manifest: Manifest, support: host.Support, entry: Callable[[str], Entry]
+    ) -> None:
+        self.path, self._manifest, self._support, self._entry = path, manifest, support, entry
+
+    @property
+    def target(self) -> str:
+        return self._manifest.target.name
+
+    @property
+    def specs(self) -> tuple[Spec, ...]:
+        return tuple(record.spec for record in self._manifest.kernels)
+
+    def __repr__(self) -> str:
+        return f"<tecore.Library {self.path}: {len(self.specs)} kernels for {self.target}>"
+
+
+def lacking(target: Target) -> str:
+    """Why this machine cannot run code for `target`, or "" if it can."""
+    missing = target.missing_on_host()
+    if target.arch in missing:
+        return f"it is for the {target.arch} architecture, and this machine is {host_target().arch}" + (
+            f" (it also needs {', '.join(sorted(target.features))})" if target.features else ""
+        )
+    return f"this CPU lacks {', '.join(missing)}" if missing else ""
+
+
+def open_library(path: Path | None, data: bytes) -> Library:
+    """Load the library at `path`, whose bytes are `data`. Without a path, it is loaded from memory."""
+    manifest = manifests.read(data, str(path))
+    if reason := lacking(manifest.target):
+        raise LibraryError(f"{path} was built for {manifest.target.name} and cannot run here: {reason}")
+    runtime = tvm_libraries.runtime()
+    try:
+        code = _dlopen(path, data)
+    except OSError as error:
+        raise LibraryError(f"{path} could not be loaded: {error}") from None
+
+    def entry(symbol: str) -> Entry:
+        return host.address_of(code[f"__tvm_ffi_{symbol}"]), 0
+
+    support = host.attach(entry("tecore_attach"))
+    # TVM's code reaches its runtime through these pointers, which a loader fills in.
+    for name in "TVMBackendAllocWorkspace", "TVMBackendFreeWorkspace", "TVMBackendParallelLaunch":
+        if hasattr(code, f"__{name}"):
+            function = support.launch if "Launch" in name else host.address_of(runtime[name])
+            ctypes.c_void_p.in_dll(code, f"__{name}").value = function
+    return Library(path, manifest, support, entry)
+
+
+def _dlopen(path: Path | None, data: bytes) -> ctypes.CDLL:
+    # The dynamic loader goes by name: given a path that it has seen, it returns the old code.
+    checksum = hashlib.sha256(data).digest()
+    if path is not None and _opened.setdefault(str(path.absolute()), checksum) == checksum:
+        try:
+            return ctypes.CDLL(str(path.absolute()))
+        except OSError:
+            pass  # a noexec mount, or another process cleared the cache just now
+    if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):
+        descriptor = os.memfd_create("tecore")  # stays open, so that its name stays unique
+        with open(descriptor, "wb", closefd=False) as file:
+            file.write(data)
+        return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+    with tempfile.NamedTemporaryFile(prefix="tecore-", suffix=".so") as copy:
+        copy.write(data)
+        copy.flush()
+        return ctypes.CDLL(copy.name)

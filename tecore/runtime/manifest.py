@@ -1,0 +1,148 @@
+"""The manifest: JSON inside a library that says what it holds and what CPU it needs."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tecore import abi
+from tecore.runtime import elf
+from tecore.spec import Spec
+from tecore.target import Target
+
+SECTION = ".tecore.manifest"
+FORMAT_VERSION = 1
+
+_UNSEALED = b"0" * 64
+_SEALED_SECTIONS = (".text", ".rodata", SECTION)  # `strip` and `patchelf` leave these alone
+_SEAL_AT = len(b'{"sha256": "')
+
+
+class LibraryError(ValueError, RuntimeError):
+    """A file is not a tecore library, is damaged, or cannot run on this CPU."""
+
+
+@dataclass(frozen=True)
+class KernelRecord:
+    spec: Spec
+    symbol: str  # the function's name for tvm-ffi; specs that compile alike share one
+    micro_kernel: str
+    config: dict[str, int | str]
+    layout: dict[str, int | str]  # of the packed weights or cache pages that it uses
+    parameters: list[dict[str, Any]]  # in order; a last one, `threads`, is implied
+    config_source: str = "default"
+    refusals: tuple[str, ...] = ()  # why each tuning record ahead of the one used was not legal
+
+    def credited(self, choices: Sequence[Any]) -> KernelRecord:
+        """With the source of the config, which is the first of `choices` not refused."""
+        used = choices[len(self.refusals) :]
+        return dataclasses.replace(self, config_source=used[0].source if used else "default")
+
+    def to_json(self) -> dict[str, Any]:
+        fields, spec = dataclasses.asdict(self), self.spec
+        del fields["spec"]
+        return {"op": spec.op, "dtype": spec.dtype, "sizes": dict(spec.sizes), **fields}
+
+    @classmethod
+    def from_json(cls, stored: Any) -> KernelRecord:
+        sizes = _field(stored, "sizes", dict)
+        parameters = _field(stored, "parameters", list)
+        for size in sizes:
+            _field(sizes, size, int)
+        for parameter in parameters:
+            _field(parameter, "name", str)
+            if _field(parameter, "dtype", str) not in abi.DLPACK_TYPES:
+                raise ValueError("a parameter has an unknown dtype")
+        if len(parameters) > abi.MAX_ARGUMENTS:
+            raise ValueError("a kernel has too many parameters")
+        return cls(
+            Spec(_field(stored, "op", str), _field(stored, "dtype", str), tuple(sorted(sizes.items()))),
+            _field(stored, "symbol", str),
+            _field(stored, "micro_kernel", str),
+            _field(stored, "config", dict),
+            _field(stored, "layout", dict),
+            parameters,
+            _field(stored, "config_source", str),
+            tuple(_field(stored, "refusals", list)),
+        )
+
+
+@dataclass(frozen=True)
+class Manifest:
+    target: Target
+    kernels: tuple[KernelRecord, ...]
+    versions: dict[str, str]
+    model: str = ""
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "target": self.target.name,
+            "arch": self.target.arch,
+            "required_features": sorted(self.target.features),
+            "model": self.model,
+            "versions": self.versions,
+            "kernels": [kernel.to_json() for kernel in self.kernels],
+        }
+
+    def to_bytes(self) -> bytes:
+        return json.dumps({"sha256": _UNSEALED.decode(), **self.to_json()}).encode()
+
+    @classmethod
+    def from_json(cls, stored: Any) -> Manifest:
+        if (version := _field(stored, "format_version", int)) != FORMAT_VERSION:
+            raise ValueError(
+                f"its format version is {version}, and this tecore reads version "
+                f"{FORMAT_VERSION}; upgrade tecore"
+            )
+        features = frozenset(map(str, _field(stored, "required_features", list)))
+        return cls(
+            Target(_field(stored, "arch", str), features),
+            tuple(map(KernelRecord.from_json, _field(stored, "kernels", list))),
+            _field(stored, "versions", dict),
+            _field(stored, "model", str),
+        )
+
+
+def _field(record: Any, name: str, kind: type) -> Any:
+    if not isinstance(record, dict) or type(record.get(name)) is not kind:
+        raise ValueError(f"its manifest has no {kind.__name__} called {name!r}")
+    return record[name]
+
+
+def _seal(data: bytes, sections: dict[str, slice]) -> tuple[slice, bytes]:
+    """Where the checksum belongs, and what it should be."""
+    start = sections[SECTION].start + _SEAL_AT
+    place = slice(start, start + len(_UNSEALED))
+    blank = data[: place.start] + _UNSEALED + data[place.stop :]
+    covered = b"".join(blank[sections[name]] for name in _SEALED_SECTIONS if name in sections)
+    return place, hashlib.sha256(covered).hexdigest().encode()
+
+
+def sealed(data: bytes) -> bytes:
+    """A freshly linked library, with its checksum filled in."""
+    place, checksum = _seal(data, elf.read(data)[1])
+    return data[: place.start] + checksum + data[place.stop :]
+
+
+def read(data: bytes, name: str) -> Manifest:
+    """The manifest of the library `data`, none of whose code is run."""
+    try:
+        arch, sections = elf.read(data)
+        if SECTION not in sections:
+            raise ValueError("it has no manifest, so tecore did not build it")
+        try:
+            stored = json.loads(data[sections[SECTION]])
+        except (ValueError, RecursionError):
+            raise ValueError("its manifest is damaged") from None
+        manifest = Manifest.from_json(stored)
+        place, checksum = _seal(data, sections)
+        if data[place] != checksum or arch != manifest.target.arch:
+            raise ValueError("it is damaged: its checksum does not match")
+    except ValueError as error:
+        raise LibraryError(f"{name} is not a usable tecore library: {error}") from None
+    return manifest

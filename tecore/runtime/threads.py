@@ -1,0 +1,69 @@
+"""The process's OpenMP runtime, and how many threads to run on it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import operator
+import os
+from collections.abc import Iterator
+
+from tecore.cpu import usable_cores
+
+MAX_THREADS = 1024
+_PAUSE_SOFT = 1
+
+
+@contextlib.contextmanager
+def _default_variable(name: str, value: str) -> Iterator[None]:
+    if name in os.environ:
+        yield
+        return
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        del os.environ[name]
+
+
+@functools.cache
+def openmp() -> ctypes.CDLL | None:
+    """libgomp: torch's copy if that is loaded, and the copy that torch will use otherwise."""
+    try:
+        # With the default spin count, a parallel region beside a busy process takes milliseconds.
+        waits = "OMP_WAIT_POLICY" in os.environ
+        with contextlib.nullcontext() if waits else _default_variable("GOMP_SPINCOUNT", "10000"):
+            library = ctypes.CDLL("libgomp.so.1")
+    except OSError:
+        # TVM's own pool takes over. Left to itself it uses half the CPUs and ignores affinity.
+        os.environ.setdefault("TVM_BIND_THREADS", "0")
+        os.environ.setdefault("TVM_NUM_THREADS", str(from_environment() or usable_cores()))
+        return None
+    if hasattr(library, "omp_pause_resource_all"):
+        # A forked child would wait for ever on a team whose threads it does not have.
+        os.register_at_fork(before=lambda: library.omp_pause_resource_all(_PAUSE_SOFT))
+    return library
+
+
+def checked(count: int, name: str) -> int:
+    try:
+        count = operator.index(count)
+    except TypeError:
+        raise TypeError(f"{name} is {count!r}; wanted an integer") from None
+    if not 0 < count <= MAX_THREADS:
+        raise ValueError(f"{name} is {count}; wanted 1 to {MAX_THREADS} threads")
+    return count
+
+
+def from_environment() -> int:
+    """TECORE_NUM_THREADS, or 0."""
+    text = os.environ.get("TECORE_NUM_THREADS", "").strip()
+    if text and not (text.isascii() and text.isdigit()):
+        raise ValueError(f"TECORE_NUM_THREADS is {text!r}; wanted a positive integer")
+    return checked(int(text), "TECORE_NUM_THREADS") if text else 0
+
+
+def limit() -> int:
+    """OpenMP's own default does not know of CPU quotas; a number that the user set stands."""
+    return MAX_THREADS if os.environ.get("OMP_NUM_THREADS") else min(usable_cores(), MAX_THREADS)
