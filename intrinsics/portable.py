@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from tvm import tirx
-
 from tecore import ir
 from tecore.compute.matmul import widen
 from tecore.intrinsics.instruction import Instruction
@@ -41,7 +39,11 @@ def cast(value: Expr, element: str) -> Expr:
 
 def saturate(value: Expr, element: str) -> Expr:
     """Narrow signed integers. LLVM knows this pattern as one instruction."""
-    limit, lanes, source = 1 << 8 * ir.ITEM_BYTES[element] - 1, ir.lanes_of(value), ir.element_of(value)
+    limit, lanes, source = (
+        1 << 8 * ir.ITEM_BYTES[element] - 1,
+        ir.lanes_of(value),
+        ir.element_of(value),
+    )
     low, high = (ir.splat(bound, lanes, source) for bound in (-limit, limit - 1))
     return cast(ir.clamp(value, low, high), element)
 

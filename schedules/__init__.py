@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tecore.schedules import attention, attention_plan, bfmmla, matmul, onednn, packing, paging, row_ops
+from tecore.schedules import (
+    attention,
+    attention_plan,
+    bfmmla,
+    matmul,
+    onednn,
+    packing,
+    paging,
+    row_ops,
+)
 from tecore.schedules.context import Context, Knob, Space
 from tecore.spec import ROW_OPS, Spec
 

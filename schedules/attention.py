@@ -84,8 +84,12 @@ class _Attention:
             plain = tirx.all(call.scale > 1e-20, call.softcap == 0.0)
             adjusted = ir.let(tirx.any(tirx.Not(plain), call.alibi_slopes.present))
             self.factor = ir.let(ir.select(adjusted, LOG2_E, call.scale * LOG2_E))
-            schedule = ItemSchedule(self.context, call, self.pages, self.group, adjusted, self.factor)
-            with ir.scratch(("int64", 1), ("float32", partial_rows * self.partial_stride)) as shared:
+            schedule = ItemSchedule(
+                self.context, call, self.pages, self.group, adjusted, self.factor
+            )
+            with ir.scratch(
+                ("int64", 1), ("float32", partial_rows * self.partial_stride)
+            ) as shared:
                 counter, self.partials = shared
                 counter[0] = 0
                 with ir.parallel(ir.clamp(work // _GRAIN, 1, tirx.min(items, call.threads))):
@@ -97,7 +101,9 @@ class _Attention:
         """Returns the counts of items, of rows of partial results, and of multiply-adds."""
         call, plan = self.call, self.call.plan.data
         self.pages.check(call)
-        self.group = plans.check_heads(call, "query", call["heads"], call["kv_heads"])
+        self.group = plans.check_heads(
+            call, ("query", "key_cache"), call["heads"], call["kv_heads"]
+        )
         for name in "scale", "softcap":
             finite = tirx.abs(getattr(call, name)) < float("inf")
             call.require(finite, f"{name} is infinite or NaN; wanted a finite number")
@@ -106,10 +112,15 @@ class _Attention:
         fits = ir.Cell(call["words"] == plans.plan_length(requests))
         with ir.when(fits.get()):
             header = plans.header_of(self.context, requests, call["heads"], call["kv_heads"])
-            fits.set(tirx.all(*(ir.index(plan[word]) == value for word, value in enumerate(header))))
+            fits.set(
+                tirx.all(*(ir.index(plan[word]) == value for word, value in enumerate(header)))
+            )
 
         items, partial_rows, work = ir.Cell(0), ir.Cell(0), ir.Cell(0)
-        with plans.checked_requests(call, call["blocks"], self.pages.block_size) as (index, request):
+        with plans.checked_requests(call, call["blocks"], self.pages.block_size) as (
+            index,
+            request,
+        ):
             with ir.when(fits.get()):
                 record = [ir.index(plans.record_of(plan, index)[word]) for word in PlanRequest]
                 queries, keys, rows, splits = record
@@ -153,10 +164,14 @@ class _Attention:
                 first_partial.set(next_partial.live)
                 next_item.add(counts[0])
                 next_partial.add(counts[1])
-            self._run_item(schedule, index.get(), ir.let(taken.live - first_item.live), first_partial.get())
+            self._run_item(
+                schedule, index.get(), ir.let(taken.live - first_item.live), first_partial.get()
+            )
             taken.set(take())
 
-    def _run_item(self, schedule: ItemSchedule, index: Expr, number: Expr, first_partial: Expr) -> None:
+    def _run_item(
+        self, schedule: ItemSchedule, index: Expr, number: Expr, first_partial: Expr
+    ) -> None:
         request, (item_rows, splits) = Request.read(self.call, index), self._cut(index)
         all_rows = ir.let(request.queries * self.group)
         blocks = ir.let(ir.ceil_div(all_rows, item_rows))
@@ -164,7 +179,9 @@ class _Attention:
         head, split = ir.let(number // (blocks * splits)), ir.let(number % splits)
         top = ir.let((blocks - 1 - number // splits % blocks) * item_rows)
         rows = ir.let(tirx.min(item_rows, all_rows - top))
-        schedule.run(Item(request, self.call.block_table.row(index), head, top, rows, split, splits))
+        schedule.run(
+            Item(request, self.call.block_table.row(index), head, top, rows, split, splits)
+        )
         with ir.loop(rows) as row:
             values, peak, total = schedule.result(row)
             with ir.when(splits == 1):
@@ -183,7 +200,10 @@ class _Attention:
         self, request: Request, kv_head: Expr, row: Expr, values: Pointer, peak: Expr, total: Expr
     ) -> None:
         call = self.call
-        token, head = request.first_query + row // self.group, kv_head * self.group + row % self.group
+        token, head = (
+            request.first_query + row // self.group,
+            kv_head * self.group + row % self.group,
+        )
         denominator = ir.Cell(total)
         for sinks in call.s_aux, call.s_aux_bfloat16:
             with ir.when(sinks.present):
@@ -207,7 +227,10 @@ class _Attention:
                     rows = ir.let(request.queries * self.group)
                     count = ir.let(rows * call["kv_heads"])
                     with ir.loop(turn.get(), count, tasks) as row:
-                        parts = self.partials + (first_partial.get() + row * splits) * self.partial_stride
+                        parts = (
+                            self.partials
+                            + (first_partial.get() + row * splits) * self.partial_stride
+                        )
                         merged = self._merge(parts.fixed(), splits)
                         self._finish_row(request, row // rows, row % rows, *merged)
                     first_partial.add(count * splits)

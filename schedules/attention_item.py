@@ -53,7 +53,13 @@ class _Strip:
 
 class ItemSchedule:
     def __init__(
-        self, context: Context, call: Arguments, pages: Pages, group: Expr, adjusted: Expr, factor: Expr
+        self,
+        context: Context,
+        call: Arguments,
+        pages: Pages,
+        group: Expr,
+        adjusted: Expr,
+        factor: Expr,
     ) -> None:
         self.context, self.call, self.pages = context, call, pages
         self.group, self.adjusted, self.factor = group, adjusted, factor
@@ -108,7 +114,10 @@ class ItemSchedule:
             self._hide_unused(base, end, low)
             with self.tile.each(item.rows, tiles) as (turn, top, height):
                 seen_from, seen_to = self._visible(top, height)
-                seen = tirx.max(seen_from // GROUP, base), tirx.min(ir.ceil_div(seen_to, GROUP), end)
+                seen = (
+                    tirx.max(seen_from // GROUP, base),
+                    tirx.min(ir.ceil_div(seen_to, GROUP), end),
+                )
                 strip = _Strip(top, ir.let(seen[0] - base), ir.let(seen[1] - base), turn, tiles)
                 with ir.when(strip.first < strip.last):
                     for shape in self.tile.dispatch(height, "qk"):
@@ -168,7 +177,9 @@ class ItemSchedule:
                 self.pages.copy_values(source, copy, low_token, high_token)
                 self.value_table[group - base] = copy.address
 
-    def _prefetch(self, strip: _Strip, addresses: list[Expr], columns: int, steps: int) -> Prefetch | None:
+    def _prefetch(
+        self, strip: _Strip, addresses: list[Expr], columns: int, steps: int
+    ) -> Prefetch | None:
         level = self.context.knob("prefetch_level")
         step_bytes = columns * self.instruction.depth * self.item_bytes
         stride, offset = Prefetch.share(strip.turn, strip.tiles, steps * step_bytes)

@@ -72,7 +72,9 @@ class Request:
 
 
 @contextmanager
-def checked_requests(call: Arguments, blocks: Expr, block_size: Expr) -> Iterator[tuple[Expr, Request]]:
+def checked_requests(
+    call: Arguments, blocks: Expr, block_size: Expr
+) -> Iterator[tuple[Expr, Request]]:
     """Loop over the requests, refusing any length or used block id that is out of range."""
     requests, starts, window = call["requests"], call["starts"], call.window_size
     message = "query_start_loc has {} entries; wanted one more than the {} of seq_lens"
@@ -108,11 +110,15 @@ def _check_blocks(call: Arguments, index: Expr, request: Request, blocks: Expr, 
         call.require(tirx.all(block >= 0, block < blocks), message, index, entry, block, blocks)
 
 
-def check_heads(call: Arguments, name: str, query_heads: Expr, kv_heads: Expr) -> Expr:
+def check_heads(call: Arguments, names: tuple[str, str], query_heads: Expr, kv_heads: Expr) -> Expr:
     """The query heads that share a KV head."""
     in_range = tirx.all(kv_heads > 0, query_heads > 0, query_heads <= _MAX_HEADS)
-    message = f"{name} gives {{}} heads for {{}} KV heads; wanted a multiple, up to {_MAX_HEADS}"
-    call.require(tirx.all(in_range, query_heads % tirx.max(kv_heads, 1) == 0), message, query_heads, kv_heads)
+    message = (
+        f"{names[0]} gives {{}} heads and {names[1]} {{}}; wanted a multiple, up to {_MAX_HEADS}"
+    )
+    call.require(
+        tirx.all(in_range, query_heads % tirx.max(kv_heads, 1) == 0), message, query_heads, kv_heads
+    )
     return ir.let(query_heads // kv_heads)
 
 
@@ -134,11 +140,14 @@ def plan(context: Context) -> None:
     with context.entry(
         Array("plan", "int32", ("words",), written=True),
         *batch_parameters(table_optional=True),
-        *(Scalar(name, "int64") for name in ("num_heads_q", "num_heads_kv", "blocks", "block_size")),
+        *(
+            Scalar(name, "int64")
+            for name in ("num_heads_q", "num_heads_kv", "blocks", "block_size")
+        ),
         Scalar("enable_kv_split", "int64"),
     ) as call:
         requests, kv_heads = call["requests"], call.num_heads_kv
-        group = check_heads(call, "num_heads_q", call.num_heads_q, kv_heads)
+        group = check_heads(call, ("num_heads_q", "num_heads_kv"), call.num_heads_q, kv_heads)
         message = "plan has {} words; wanted {} for the {} requests of seq_lens"
         wanted = plan_length(requests)
         call.require(call["words"] == wanted, message, call["words"], wanted, requests)

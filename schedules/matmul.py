@@ -43,7 +43,12 @@ def _knobs(spec: Spec, target: Target) -> list[Knob]:
         Knob("block_columns", (64, 128, 256, 512, 1024), 128 if wide else 256),
         Knob("block_steps", steps, 512, "prefill"),
         Knob("decode_steps", steps, 128 if wide else 256, "decode"),
-        Knob("prefetch_bytes", (0, 256, 512, 1024, 2048, 4096, 8192), 2048 if wide else 1024, "decode"),
+        Knob(
+            "prefetch_bytes",
+            (0, 256, 512, 1024, 2048, 4096, 8192),
+            2048 if wide else 1024,
+            "decode",
+        ),
         Knob("prefetch_level", (1, 2), 2),
         # Multiply-adds that are worth waking one more thread for.
         Knob("grain", (1 << 17, 1 << 18, 1 << 19, 1 << 20, 1 << 21), 1 << 19, "decode"),
@@ -66,7 +71,9 @@ class _Gemm:
         self.tile = TileRows(self.panels.kernel, context.knob("tile_rows"), self.panels.columns)
 
     def build(self) -> None:
-        with self.context.entry(*self.form.parameters(Array("panels", "uint8", ("bytes",)))) as call:
+        with self.context.entry(
+            *self.form.parameters(Array("panels", "uint8", ("bytes",)))
+        ) as call:
             self.call: Arguments = call
             m, n, k = call["rows"], call["n"], call["k"]
             self.weights = self.panels.open(call, n, k, ("input", "out"))
@@ -74,12 +81,17 @@ class _Gemm:
             with ir.when(tirx.any(m == 0, n == 0)):
                 ir.finish()
             self.depth = self.panels.padded_depth(k)
-            tiles, panels = (ir.let(ir.ceil_div(*pair)) for pair in ((m, self.tile.rows), (n, self.panels.columns)))
+            tiles, panels = (
+                ir.let(ir.ceil_div(*pair))
+                for pair in ((m, self.tile.rows), (n, self.panels.columns))
+            )
             row_parts, column_parts = self._share_out(tiles, panels)
             with ir.parallel(row_parts * column_parts) as task:
                 first_tile, last_tile = _part(tiles, row_parts, task // column_parts)
                 rows = first_tile * self.tile.rows, tirx.min(last_tile * self.tile.rows, m)
-                self._run_task(*map(ir.let, rows), *_part(panels, column_parts, task % column_parts))
+                self._run_task(
+                    *map(ir.let, rows), *_part(panels, column_parts, task % column_parts)
+                )
 
     def _share_out(self, tiles: Expr, panels: Expr) -> tuple[Expr, Expr]:
         """The grid of tasks whose largest member costs least."""
@@ -97,7 +109,9 @@ class _Gemm:
                 best.set(row_parts)
         return best.get(), ir.let(tirx.min(tasks // best.get(), panels))
 
-    def _run_task(self, first_row: Expr, last_row: Expr, first_panel: Expr, last_panel: Expr) -> None:
+    def _run_task(
+        self, first_row: Expr, last_row: Expr, first_panel: Expr, last_panel: Expr
+    ) -> None:
         instruction, columns, tile_rows = self.instruction, self.panels.columns, self.tile.rows
         # An odd count of cache lines keeps the rows of a tile out of each other's cache sets.
         line = CACHE_LINE // ir.ITEM_BYTES[instruction.a_dtype]
@@ -142,7 +156,9 @@ class _Gemm:
         alone = ir.let(tiles == 1)
         block = ir.select(rows <= _DECODE_ROWS, knob("decode_steps"), knob("block_steps"))
         steps_or_one = tirx.max(steps, 1)  # K = 0 still has to write zeros
-        even = ir.round_up(ir.ceil_div(steps_or_one, ir.ceil_div(steps_or_one, block)), knob("unroll"))
+        even = ir.round_up(
+            ir.ceil_div(steps_or_one, ir.ceil_div(steps_or_one, block)), knob("unroll")
+        )
         block = ir.let(ir.select(alone, steps_or_one, even))
         # A short tile takes several panels at once, each from a long run of its own.
         run = ir.let(ir.ceil_div(panels, self.tile.spread_for(rows)))
@@ -152,17 +168,23 @@ class _Gemm:
             here = ir.let(panel * steps + start)
             next_row = ir.select(start + block < steps, start + block, panels * steps)
             following = ir.select(panel + 1 < run, here + steps, next_row)
-            ahead = ir.let(ir.select(alone, knob("prefetch_bytes"), (following - here) * step_bytes))
+            ahead = ir.let(
+                ir.select(alone, knob("prefetch_bytes"), (following - here) * step_bytes)
+            )
             with self.tile.each(rows, tiles) as (turn, top, height):
                 stride, offset = Prefetch.share(turn, tiles, count * step_bytes)
                 stride = ir.let(ir.select(ahead == 0, 0, stride))
                 for shape in self.tile.dispatch(height, "gemm"):
                     spread = shape.columns // columns
                     used = [tirx.min(panel + each * run, panels - 1) for each in range(spread)]
-                    sources = [(b + (each * steps + start) * (columns * depth)).fixed() for each in used]
+                    sources = [
+                        (b + (each * steps + start) * (columns * depth)).fixed() for each in used
+                    ]
                     fetched = [ir.let(source.address + ahead + offset) for source in sources]
                     prefetch = Prefetch(fetched, step_bytes, stride, 4 - knob("prefetch_level"))
-                    self._run_tile(Tile(self.instruction, *shape), top, start, count, used, sources, prefetch)
+                    self._run_tile(
+                        Tile(self.instruction, *shape), top, start, count, used, sources, prefetch
+                    )
 
     def _run_tile(
         self,
@@ -188,7 +210,11 @@ class _Gemm:
         a = (self.a + top * self.a_stride + start * (m * k)).fixed()
         tile.accumulate(
             [a + row * self.a_stride for row in range(0, tile.rows, m)],
-            [Columns(source + j * k, columns * k) for source in sources for j in range(0, columns, n)],
+            [
+                Columns(source + j * k, columns * k)
+                for source in sources
+                for j in range(0, columns, n)
+            ],
             steps,
             self.context.knob("unroll"),
             prefetch,

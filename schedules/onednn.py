@@ -73,8 +73,17 @@ def linear(context: Context) -> None:
         planned = plan[DnnlPlan.M]
         call.require(m == planned, "input has {} rows; the plan is for {}", m, planned)
         direct = ir.let(tirx.all(is_float, call.input.words[Word.CONTIGUOUS] != 0))
-        arrays = (a_dtype, ir.select(direct, 0, m * k)), (acc_dtype, m * n), ("float32", m * ROW_STATE)
-        with ir.scratch(*arrays, ("uint8", plan[DnnlPlan.SCRATCHPAD_BYTES])) as (a, acc, state, pad):
+        arrays = (
+            (a_dtype, ir.select(direct, 0, m * k)),
+            (acc_dtype, m * n),
+            ("float32", m * ROW_STATE),
+        )
+        with ir.scratch(*arrays, ("uint8", plan[DnnlPlan.SCRATCHPAD_BYTES])) as (
+            a,
+            acc,
+            state,
+            pad,
+        ):
             with ir.when(tirx.Not(direct)), _each_row(call, k) as row:
                 form.prologue(row, a + row * k, state + row * ROW_STATE)
             source = ir.let(ir.select(direct, call.input.data.address, a.address))

@@ -51,7 +51,9 @@ class PackedRow:
         else:
             value = ir.let(value)
             for first in range(0, lanes, k):
-                self.start.store((start + first) * self.rows, ir.pick(value, range(first, first + k)))
+                self.start.store(
+                    (start + first) * self.rows, ir.pick(value, range(first, first + k))
+                )
 
 
 class Panels:
@@ -99,7 +101,9 @@ def check_features(
     call: Arguments, names: tuple[str, str], found: tuple[Expr, Expr], wanted: tuple[Expr, Expr]
 ) -> None:
     for name, letter, length, expected in zip(names, "KN", found, wanted, strict=True):
-        message = f"{name} has length {{}} in its last dimension; wanted the weights' {letter}, {{}}"
+        message = (
+            f"{name} has length {{}} in its last dimension; wanted the weights' {letter}, {{}}"
+        )
         call.require(length == expected, message, length, expected)
 
 

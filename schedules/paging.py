@@ -87,7 +87,9 @@ def _transposed(rows: list[Expr], unit: int) -> Expr:
     words = [ir.bits(row, f"uint{8 * unit * ir.ITEM_BYTES[element]}") for row in rows]
     while len(words) > 1:
         half = len(words) // 2
-        words = [ir.let(ir.interleave(a, b)) for a, b in zip(words[:half], words[half:], strict=True)]
+        words = [
+            ir.let(ir.interleave(a, b)) for a, b in zip(words[:half], words[half:], strict=True)
+        ]
     return ir.bits(words[0], element)
 
 
@@ -108,14 +110,18 @@ class _Writer:
         pages, depth = self.pages, self.pages.depth
         key_stride, value_stride = self.call.key.stride(0), self.call.value.stride(0)
         with ir.loop(0, GROUP, pages.key_panel) as token, ir.loop(0, pages.head_dim, 8) as dim:
-            rows = [self.key.load((token + t) * key_stride + dim, 8) for t in range(pages.key_panel)]
+            rows = [
+                self.key.load((token + t) * key_stride + dim, 8) for t in range(pages.key_panel)
+            ]
             at = pages.key_group(self.position + token) + dim * pages.key_panel
             self.keys.store(at, _transposed(rows, depth))
         values = (self.values + pages.value_group(self.position)).fixed()
         for first, last, width in pages.value_panels():
             wide = max(width, 8)
             with ir.loop(0, GROUP, depth) as token, ir.loop(first, last, wide) as dim:
-                rows = [self.value.load((token + t) * value_stride + dim, wide) for t in range(depth)]
+                rows = [
+                    self.value.load((token + t) * value_stride + dim, wide) for t in range(depth)
+                ]
                 mixed = ir.let(_transposed(rows, 1))
                 for part in range(0, wide, width):
                     panel = ir.pick(mixed, range(part * depth, (part + width) * depth))
@@ -155,7 +161,14 @@ def cache_write(context: Context) -> None:
         tasks = ir.let(ir.clamp(call.key.count // _WRITE_GRAIN, 1, call.threads))
         with ir.parallel(tasks) as task:
             first, last = (
-                ir.let(tirx.min(ir.round_up(tokens * each // tasks, ir.select(tokens > 4 * GROUP * tasks, GROUP, 1)), tokens))
+                ir.let(
+                    tirx.min(
+                        ir.round_up(
+                            tokens * each // tasks, ir.select(tokens > 4 * GROUP * tasks, GROUP, 1)
+                        ),
+                        tokens,
+                    )
+                )
                 for each in (task, task + 1)
             )
             cursor = ir.Cell(first)

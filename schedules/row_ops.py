@@ -285,9 +285,13 @@ def rotary_embedding(context: Context) -> None:
         with ir.loop(tokens) as token:
             position = call.positions.data[token]
             message = "positions[{}] is {}; cos_sin_cache holds positions 0 to {}"
-            call.require(tirx.all(position >= 0, position < limit), message, token, position, limit - 1)
+            call.require(
+                tirx.all(position >= 0, position < limit), message, token, position, limit - 1
+            )
 
-        def rotate_row(row: Expr, heads: Expr, size: Expr, angles: Expr, pairs: Expr, neox: Expr) -> None:
+        def rotate_row(
+            row: Expr, heads: Expr, size: Expr, angles: Expr, pairs: Expr, neox: Expr
+        ) -> None:
             for is_neox in ir.switch(neox != 0):
                 with ir.loop(heads) as head:
                     start = (Pointer(row, dtype) + head * size).fixed()
@@ -299,4 +303,6 @@ def rotary_embedding(context: Context) -> None:
             for view, rows, heads in shapes:
                 with ir.loop(token * rows, (token + 1) * rows) as row:
                     start, size = view.row(row).address, call.head_size
-                    ir.subroutine(rotate_row, start, heads, size, angles, rot_dim // 2, call.is_neox)
+                    ir.subroutine(
+                        rotate_row, start, heads, size, angles, rot_dim // 2, call.is_neox
+                    )

@@ -113,7 +113,9 @@ def rows_of(start: Pointer, stride: Expr) -> Callable[[int, int], Pointer]:
     return lambda row, column: fixed + (row * stride + column)
 
 
-def define_tile(instruction: Instruction, row_blocks: int, column_blocks: int, unroll: int) -> te.Tensor:
+def define_tile(
+    instruction: Instruction, row_blocks: int, column_blocks: int, unroll: int
+) -> te.Tensor:
     m, n, k, ways = instruction.rows, instruction.columns, instruction.depth, instruction.weave
     steps = tirx.Var("trips", "int32") * unroll
     a = te.placeholder((row_blocks, steps, m, k), ir.storage_dtype(instruction.a_dtype), "A")
@@ -155,7 +157,11 @@ def _lowered(*shape: Any) -> tuple[Any, Any, Any]:
         module = lower()(module)
     function, loops = module["main"], []
     tvm_ffi.structural_walk(function.body, (tirx.For, loops.append))
-    return scheduled, function, next(loop for loop in loops if not isinstance(loop.extent, tirx.IntImm))
+    return (
+        scheduled,
+        function,
+        next(loop for loop in loops if not isinstance(loop.extent, tirx.IntImm)),
+    )
 
 
 class Tile:

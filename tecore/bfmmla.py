@@ -40,4 +40,6 @@ def gemm_rowpairs_x8(
     if phase not in ("qk", "pv"):
         raise ValueError(f"phase is {phase!r}; wanted 'qk' or 'pv'")
     rows = small_array(m_rows, "int32", "m_rows")
-    dispatch.kernel(_GEMM).caller()(a_packed, rows, b_block, c, accumulate, b_stride, phase == "pv", k)
+    dispatch.kernel(_GEMM).caller()(
+        a_packed, rows, b_block, c, accumulate, b_stride, phase == "pv", k
+    )

@@ -34,7 +34,9 @@ def op_specs(op: str, dtype: str, head_dim: int = 128, **sizes: int) -> list[Spe
     if op in ROW_OPS:
         return [Spec(op, dtype)]
     if op == "linear":
-        return [Spec.of(each, dtype, **sizes) for each in ("linear", "onednn_linear", "pack_weights")]
+        return [
+            Spec.of(each, dtype, **sizes) for each in ("linear", "onednn_linear", "pack_weights")
+        ]
     if op == "quant_linear":
         products = ("quant_linear", "scaled_mm", "onednn_quant_linear", "onednn_scaled_mm")
         helpers = [Spec.of("pack_weights", "int8", **sizes), Spec("dynamic_quant", dtype)]

@@ -125,7 +125,13 @@ def report_refusals(request: Request, record: KernelRecord) -> None:
 
 
 def _compile(request: Request, name: str) -> Library:
-    if os.environ.get("TECORE_DISABLE_JIT", "").strip().lower() not in ("", "0", "false", "no", "off"):
+    if os.environ.get("TECORE_DISABLE_JIT", "").strip().lower() not in (
+        "",
+        "0",
+        "false",
+        "no",
+        "off",
+    ):
         raise RuntimeError(
             f"TECORE_DISABLE_JIT is set, and the kernel {request.spec.name} for "
             f"{request.target.name} is neither loaded nor cached; add it with `tecore build`"
@@ -157,7 +163,9 @@ def load(*paths: str | os.PathLike[str]) -> Library:
     targets = {path: manifests.read(data, str(path)).target for path, data in contents.items()}
     runnable = [path for path, target in targets.items() if not lacking(target)]
     if not runnable:
-        reasons = (f"{path} was built for {each.name}: {lacking(each)}" for path, each in targets.items())
+        reasons = (
+            f"{path} was built for {each.name}: {lacking(each)}" for path, each in targets.items()
+        )
         raise LibraryError(f"cannot run here: {'; '.join(reasons)}")
     best = max(runnable, key=lambda path: targets[path].rank)
     with _lock:

@@ -15,10 +15,11 @@ _NAMES = {"input": "x", "epsilon": "eps"}
 _RMS_NORM = ByDtype("rms_norm", 1, "x", **_NAMES)
 _FUSED = ByDtype("fused_add_rms_norm", 1, "x", **_NAMES)
 _FUSED_IN_PLACE = ByDtype("fused_add_rms_norm", 1, "x", out="x", new_residual="residual", **_NAMES)
-_NORM_QUANT = ByDtype("rms_norm_quant", 3, "x", **_NAMES)
-_FUSED_QUANT = ByDtype("fused_add_rms_norm_quant", 3, "x", new_residual="residual", **_NAMES)
+_INTO = {"out": "out.values", "scale": "out.scale", "azp": "out.azp", **_NAMES}
+_NORM_QUANT = ByDtype("rms_norm_quant", 3, "x", **_INTO)
+_FUSED_QUANT = ByDtype("fused_add_rms_norm_quant", 3, "x", new_residual="residual", **_INTO)
 _STATIC = ByDtype("static_quant", 1, "x", **_NAMES)
-_DYNAMIC = ByDtype("dynamic_quant", 3, "x", **_NAMES)
+_DYNAMIC = ByDtype("dynamic_quant", 3, "x", **_INTO)
 _SILU = ByDtype("silu_and_mul", 1, "x", **_NAMES)
 
 
@@ -41,7 +42,12 @@ def rms_norm(
 
 
 def fused_add_rms_norm(
-    x: Array, residual: Array, weight: Array | None = None, eps: float = 1e-6, *, inplace: bool = False
+    x: Array,
+    residual: Array,
+    weight: Array | None = None,
+    eps: float = 1e-6,
+    *,
+    inplace: bool = False,
 ) -> tuple[Array, Array]:
     """Returns rms_norm(x + residual) and x + residual; with `inplace`, in the arguments."""
     if inplace:
@@ -61,11 +67,15 @@ def _room(x: Array, symmetric: bool, out: Quantized | None) -> tuple[Array, Arra
     if not isinstance(out, Quantized):
         raise TypeError(f"out is of type {type(out).__name__}; wanted a Quantized")
     if (out.azp is None) != bool(symmetric):
-        raise ValueError(f"out {'lacks' if out.azp is None else 'has'} an azp, but symmetric is {symmetric}")
+        raise ValueError(
+            f"out {'lacks' if out.azp is None else 'has'} an azp, but symmetric is {symmetric}"
+        )
     return out[:3]
 
 
-def _quantized(x: Array, room: tuple[Array, Array, Array | None], out: Quantized | None) -> Quantized:
+def _quantized(
+    x: Array, room: tuple[Array, Array, Array | None], out: Quantized | None
+) -> Quantized:
     dtype = arrays.dtype_of(x, "x")
     if out is not None:
         return out if out.dtype == dtype else out._replace(dtype=dtype)
@@ -102,7 +112,9 @@ def fused_add_rms_norm_quant(
     return _quantized(x, room, out), total if inplace else same_kind(x, total)
 
 
-def static_scaled_int8_quant(x: Array, scale: Array | float, azp: Array | int | None = None) -> Quantized:
+def static_scaled_int8_quant(
+    x: Array, scale: Array | float, azp: Array | int | None = None
+) -> Quantized:
     """round(x / scale + azp), saturated to int8."""
     values = empty(x, shape_of(x, "x"), "int8")
     room = values, small_array(scale, "float32", "scale"), small_array(azp, "int32", "azp")

@@ -39,19 +39,32 @@ class KVCache:
     """
 
     def __init__(
-        self, num_blocks: int, num_kv_heads: int, head_dim: int, block_size: int = 32, dtype: Any = "bfloat16"
+        self,
+        num_blocks: int,
+        num_kv_heads: int,
+        head_dim: int,
+        block_size: int = 32,
+        dtype: Any = "bfloat16",
     ) -> None:
-        self.num_blocks, self.num_kv_heads = integer(num_blocks, "num_blocks"), integer(num_kv_heads, "num_kv_heads")
-        self.head_dim, self.block_size = integer(head_dim, "head_dim"), integer(block_size, "block_size")
+        self.num_blocks, self.num_kv_heads = (
+            integer(num_blocks, "num_blocks"),
+            integer(num_kv_heads, "num_kv_heads"),
+        )
+        self.head_dim, self.block_size = (
+            integer(head_dim, "head_dim"),
+            integer(block_size, "block_size"),
+        )
         self.dtype = arrays.float_dtype(dtype, "dtype")
         check_head_dim(self.head_dim)
         check_block_size(self.block_size)
         for name, count in ("num_blocks", self.num_blocks), ("num_kv_heads", self.num_kv_heads):
-            if count < 1:
-                raise ValueError(f"{name} is {count}; wanted 1 or more")
+            if not 0 < count < 1 << 31:
+                raise ValueError(f"{name} is {count}; wanted 1 or more, below 2^31")
         self._kernels = PagedKernels(self.dtype, self.head_dim, **_NAMES)
         shape = self.num_blocks, self.num_kv_heads, self.block_size, self.head_dim
-        self.key_cache, self.value_cache = (arrays.aligned_zeros(shape, self.dtype) for _ in range(2))
+        self.key_cache, self.value_cache = (
+            arrays.aligned_zeros(shape, self.dtype) for _ in range(2)
+        )
 
     @property
     def info(self) -> KernelInfo:
@@ -84,7 +97,9 @@ class KVCache:
         if window is not None and integer(window, "window") < 1:
             raise ValueError(f"window is {window}; wanted 1 or more, or None")
         batch = starts, lengths, table, *flags, -1 if window is None else window
-        words = self._kernels.plan(*batch, num_heads, self.num_kv_heads, self.num_blocks, self.block_size, True)
+        words = self._kernels.plan(
+            *batch, num_heads, self.num_kv_heads, self.num_blocks, self.block_size, True
+        )
         return AttentionPlan((words, *batch))
 
     def attend(
@@ -100,15 +115,28 @@ class KVCache:
     ) -> Array:
         """Attention for query [tokens, heads, head_dim]. `scale` defaults to head_dim ** -0.5."""
         if type(plan) is not AttentionPlan:
-            raise TypeError(f"plan is of type {type(plan).__name__}; wanted the result of KVCache.plan")
+            raise TypeError(
+                f"plan is of type {type(plan).__name__}; wanted the result of KVCache.plan"
+            )
         result = arrays.empty_like(query, "query") if out is None else out
-        features = self.head_dim**-0.5 if scale is None else scale, softcap, alibi_slopes, *split_sinks(sinks)
-        self._kernels.attend(query, self.key_cache, self.value_cache, result, *plan._arguments, *features)
+        features = (
+            self.head_dim**-0.5 if scale is None else scale,
+            softcap,
+            alibi_slopes,
+            *split_sinks(sinks),
+        )
+        self._kernels.attend(
+            query, self.key_cache, self.value_cache, result, *plan._arguments, *features
+        )
         return arrays.same_kind(query, result) if out is None else out
 
 
 def _own(indices: Any, name: str) -> np.ndarray:
     array = arrays.as_numpy(small_array(indices, "int32", name), name)
+    if not array.dtype.isnative:
+        raise TypeError(
+            f"{name} has dtype {array.dtype}; wanted int32 in this machine's byte order"
+        )
     return array.copy() if array.dtype == np.int32 else small_array(array.tolist(), "int32", name)
 
 
@@ -136,10 +164,14 @@ def attention(
     (queries, heads, _), (keys, kv_heads, head_dim) = shapes.values()
     if keys < (queries if causal or window is not None else min(queries, 1)):
         raise ValueError(f"key has {keys} tokens, too few for the {queries} of query")
+    if shapes["query"][2] != head_dim:
+        raise ValueError(f"query has head size {shapes['query'][2]}, but key has {head_dim}")
     if heads % kv_heads:
         raise ValueError(f"query has {heads} heads; wanted a multiple of the {kv_heads} of key")
     blocks = max(1, -(-keys // _UNPAGED_BLOCK))
     dtype = arrays.float_dtype(arrays.dtype_of(key, "key"), "key")
+    if (found := arrays.dtype_of(query, "query")) != dtype:
+        raise TypeError(f"query has dtype {found}, but key has {dtype}")
     cache = KVCache(blocks, kv_heads, head_dim, _UNPAGED_BLOCK, dtype)
     table = np.arange(blocks, dtype=np.int32)[None]
     plan = cache.plan(heads, [0, queries], [keys], table, causal=causal, window=window)

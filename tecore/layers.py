@@ -13,7 +13,7 @@ from tecore.runtime.arrays import Array
 from tecore.runtime.kernel import KernelInfo
 from tecore.weights import BACKENDS, PackedWeights, matrix
 
-_NAMES = {"input": "x", "a_scales": "scale"}
+_NAMES = {"input": "x", "a_scales": "x.scale", "azp": "x.azp"}
 
 
 def _check_backend(backend: str) -> str:
@@ -62,7 +62,9 @@ class _Layer:
         return f"<tecore.{type(self).__name__} {sizes}, {info.dtype}, {info.backend}: {info.micro_kernel}>"
 
     def __reduce__(self) -> Any:
-        raise TypeError(f"a {type(self).__name__} is packed for this process; store its weights instead")
+        raise TypeError(
+            f"a {type(self).__name__} is packed for this process; store its weights instead"
+        )
 
 
 class Linear(_Layer):
@@ -149,7 +151,9 @@ def _int8_weights(weight: np.ndarray, scale: Any, per_channel: bool) -> tuple[np
     if weight.dtype == np.int8:
         if scale is None:
             raise ValueError("weight is int8, so it needs a weight_scale")
-        given = arrays.as_numpy(arrays.small_array(scale, "float32", "weight_scale"), "weight_scale")
+        given = arrays.as_numpy(
+            arrays.small_array(scale, "float32", "weight_scale"), "weight_scale"
+        )
         arrays.float_dtype(given.dtype, "weight_scale")  # checkpoints often store it in 16 bits
         return weight, given.astype(np.float32)
     if scale is not None:

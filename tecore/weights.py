@@ -50,7 +50,9 @@ class PackedWeights:
             )
         self._packer = dispatch.kernel(self._spec("pack_weights", self.dtype))
         self._dnnl, self._reason = self._choose_backend(weight, backend, cache_size)
-        self.columns = arrays.aligned_zeros((4, self.n), "float32") if self.dtype == "int8" else None
+        self.columns = (
+            arrays.aligned_zeros((4, self.n), "float32") if self.dtype == "int8" else None
+        )
         self.panels = None if self._dnnl else arrays.aligned_zeros((self._panel_bytes(),), "uint8")
         pack = self._packer.caller(**names)
         if self.columns is not None:
@@ -85,7 +87,9 @@ class PackedWeights:
             return DnnlMatmul(weight, cache_size), reason
         except OneDnnUnavailable as error:
             if backend == "onednn":
-                raise OneDnnUnavailable(f'backend="onednn" cannot run {self.dtype}: {error}') from None
+                raise OneDnnUnavailable(
+                    f'backend="onednn" cannot run {self.dtype}: {error}'
+                ) from None
             return None, f"{self.dtype}: {error}"
 
     @property
@@ -101,7 +105,9 @@ class PackedWeights:
         return info
 
     def _kernel(self, op: str, dtype: str) -> Kernel:
-        return dispatch.kernel(self._spec(f"onednn_{op}" if self._dnnl else op, dtype), self._packer)
+        return dispatch.kernel(
+            self._spec(f"onednn_{op}" if self._dnnl else op, dtype), self._packer
+        )
 
     def product(self, op: str, dtype: str) -> Callable[..., None]:
         """A function with the parameters of the TE kernel `op`. Its third is `self.panels`."""

@@ -125,7 +125,9 @@ def _define_bridge(module: ir.Module) -> None:
         with ir.when(recover == 0):
             returned[0] = bridge.python(Host.STRING, message.address)
         with ir.otherwise():
-            returned[0] = bridge.python(Host.VECTORCALL, recover, objects, count, _VECTORCALL_NO_KEYWORDS)
+            returned[0] = bridge.python(
+                Host.VECTORCALL, recover, objects, count, _VECTORCALL_NO_KEYWORDS
+            )
 
 
 def support_module(target: Target) -> Any:

@@ -72,4 +72,6 @@ def build_library(requests: Sequence[Request], model: str = "", progress: bool =
             workers.shutdown(cancel_futures=True)
     records = [record_of(request, compiled[request.key][0]) for request in requests]
     objects = {described["symbol"]: code for described, code in compiled.values()}
-    return link.link([_support_object(target), *objects.values()], manifest_of(target, records, model))
+    return link.link(
+        [_support_object(target), *objects.values()], manifest_of(target, records, model)
+    )

@@ -60,7 +60,9 @@ def digest(*parts: object) -> str:
 def _compiler_digest() -> str:
     files = [_PACKAGE / name for name in _SOURCE_FILES]
     for folder in _SOURCE_FOLDERS:
-        files += sorted(path for path in (_PACKAGE / folder).iterdir() if path.suffix in (".py", ".ll"))
+        files += sorted(
+            path for path in (_PACKAGE / folder).iterdir() if path.suffix in (".py", ".ll")
+        )
     total = hashlib.sha256(f"{__version__} {TVM_VERSION} {TVM_FFI_VERSION}".encode())
     for path in files:
         total.update(path.name.encode() + path.read_bytes())

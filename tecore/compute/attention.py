@@ -23,7 +23,9 @@ class SoftmaxStep(NamedTuple):
     fade: te.Tensor  # what the earlier sums shrink by
 
 
-def logits(scores: te.Tensor, scale: Expr, softcap: Expr | None, slope: Expr, start: Expr) -> te.Tensor:
+def logits(
+    scores: te.Tensor, scale: Expr, softcap: Expr | None, slope: Expr, start: Expr
+) -> te.Tensor:
     """Scaled, capped and biased scores. `start` is the first key's position minus the query's."""
 
     def logit(j: Expr) -> Expr:
@@ -33,7 +35,9 @@ def logits(scores: te.Tensor, scale: Expr, softcap: Expr | None, slope: Expr, st
     return te.compute(scores.shape, logit, "logits")
 
 
-def softmax_step(scores: te.Tensor, peak: Expr, total: Expr, factor: Expr, dtype: str) -> SoftmaxStep:
+def softmax_step(
+    scores: te.Tensor, peak: Expr, total: Expr, factor: Expr, dtype: str
+) -> SoftmaxStep:
     k = te.reduce_axis((0, scores.shape[0]), "k")
     tile_peak = te.compute((), lambda: te.max(scores[k], axis=k), "tile_peak")
     new_peak = te.compute((), lambda: at_least(tile_peak(), peak), "peak")

@@ -52,8 +52,8 @@ def decay(x: Expr, factor: Expr, accuracy: str) -> Expr:
     return _polynomial(fraction, _EXP2[accuracy]) * power
 
 
-def exp(x: Expr, accuracy: str = "float32") -> Expr:
-    return decay(at_most(x, 128 / LOG2_E), f32(LOG2_E), accuracy)
+def exp(x: Expr) -> Expr:
+    return decay(at_most(x, 128 / LOG2_E), f32(LOG2_E), "float32")
 
 
 def tanh(x: Expr) -> Expr:

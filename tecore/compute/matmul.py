@@ -42,7 +42,9 @@ def blocked_product(a: te.Tensor, a_dtype: str, b: te.Tensor, b_dtype: str) -> t
 def unsigned(q: te.Tensor) -> te.Tensor:
     """int8 plus 128, for instructions that take one side unsigned."""
     sign = tirx.const(128, "uint8")
-    return te.compute(q.shape, lambda j: tirx.reinterpret("uint8", q[j].asobject()) ^ sign, "plus128")
+    return te.compute(
+        q.shape, lambda j: tirx.reinterpret("uint8", q[j].asobject()) ^ sign, "plus128"
+    )
 
 
 def add_bias(y: te.Tensor, bias: te.Tensor) -> te.Tensor:

@@ -9,7 +9,7 @@ from tecore.compute.elementary import exp, f32
 
 def silu_and_mul(gate: te.Tensor, up: te.Tensor) -> te.Tensor:
     dtype = str(gate.dtype)
-    silu = te.compute(gate.shape, lambda j: f32(gate[j]) / (exp(-f32(gate[j]), dtype) + 1.0), "silu")
+    silu = te.compute(gate.shape, lambda j: f32(gate[j]) / (exp(-f32(gate[j])) + 1.0), "silu")
     return te.compute(gate.shape, lambda j: (silu[j] * f32(up[j])).astype(dtype), "gated")
 
 

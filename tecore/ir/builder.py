@@ -79,7 +79,10 @@ def let(value: Expr, name: str = "v") -> Expr:
     value = as_expr(value)
     if isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm):
         return value
-    if isinstance(value.ty, tvm.ir.PrimType) and not isinstance(value, tvm.ir.TensorLoad):
+    is_number = isinstance(value.ty, tvm.ir.PrimType)
+    if is_number and dtype_of(value).startswith("boolx"):
+        return value  # TVM cannot bind a mask, and LLVM merges the repeats
+    if is_number and not isinstance(value, tvm.ir.TensorLoad):
         # TVM's analyser substitutes bound values into each other, which takes exponential time
         # on a chain of them. It cannot see through memory, and LLVM removes the detour.
         value = Cell(value).live

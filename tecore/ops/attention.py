@@ -24,7 +24,10 @@ class _Layouts:
         self.written_since_change: dict[int, Any] | None = None
 
     def note_kernels(self, key: tuple[str, int], layout: Any) -> None:
-        if self.last_written.setdefault(key, layout) != layout and self.written_since_change is None:
+        if (
+            self.last_written.setdefault(key, layout) != layout
+            and self.written_since_change is None
+        ):
             self.written_since_change = {}
 
     def note_write(self, cache: Array, kernels: PagedKernels) -> None:
@@ -59,7 +62,10 @@ def _kernels_for(array: Array, name: str) -> PagedKernels:
         return _by_array[array.dtype, array.shape[-1]]
     except (AttributeError, IndexError, KeyError, TypeError):
         pass
-    dtype, shape = arrays.float_dtype(arrays.dtype_of(array, name), name), arrays.shape_of(array, name)
+    dtype, shape = (
+        arrays.float_dtype(arrays.dtype_of(array, name), name),
+        arrays.shape_of(array, name),
+    )
     if len(shape) != 3:
         raise ValueError(f"{name} has shape {shape}; wanted [tokens, heads, head_dim]")
     try:
@@ -118,7 +124,9 @@ def get_scheduler_metadata(
     if (requests := arrays.shape_of(seq_lens, "seq_lens")[0]) != integer(num_req, "num_req"):
         raise ValueError(f"num_req is {num_req}, but seq_lens has {requests} entries")
     mask = causal, dynamic_causal, window_size
-    plan = kernels.plan(query_start_loc, seq_lens, None, *mask, num_heads_q, num_heads_kv, 0, 0, enable_kv_split)
+    plan = kernels.plan(
+        query_start_loc, seq_lens, None, *mask, num_heads_q, num_heads_kv, 0, 0, enable_kv_split
+    )
     return arrays.same_kind(seq_lens, plan)
 
 

@@ -75,7 +75,9 @@ def create_onednn_mm_handler(b: Array, primitive_cache_size: int) -> int:
     """Pack float weights [K, N]."""
     weight = matrix(b, "b", "[K, N]").T
     dtype = arrays.float_dtype(weight.dtype, "b")
-    weights = PackedWeights(weight, PREFER_ONEDNN, _NAMES, cache_size=_cache_size(primitive_cache_size))
+    weights = PackedWeights(
+        weight, PREFER_ONEDNN, _NAMES, cache_size=_cache_size(primitive_cache_size)
+    )
     return _register(_Handler(weights, weights.product("linear", dtype)))
 
 
@@ -122,7 +124,9 @@ def onednn_scaled_mm(
     elif azp is not None and azp_adj is None:
         raise ValueError("azp_adj is None; a dynamic handler needs it together with azp")
     weights = found.weights
-    found.product(c, a, weights.panels, bias, weights.columns, a_scales, azp, azp_adj, found.per_token)
+    found.product(
+        c, a, weights.panels, bias, weights.columns, a_scales, azp, azp_adj, found.per_token
+    )
 
 
 def release_dnnl_matmul_handler(handler: Any) -> None:

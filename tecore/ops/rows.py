@@ -23,12 +23,16 @@ def fused_add_rms_norm(input: Array, residual: Array, weight: Array | None, epsi
     _FUSED[getattr(input, "dtype", None)](input, input, residual, residual, weight, epsilon)
 
 
-def static_scaled_int8_quant(out: Array, input: Array, scale: Array, azp: Array | None = None) -> None:
+def static_scaled_int8_quant(
+    out: Array, input: Array, scale: Array, azp: Array | None = None
+) -> None:
     """out = round(input / scale + azp), saturated to int8."""
     _STATIC[getattr(input, "dtype", None)](out, input, scale, azp)
 
 
-def dynamic_scaled_int8_quant(out: Array, input: Array, scale: Array, azp: Array | None = None) -> None:
+def dynamic_scaled_int8_quant(
+    out: Array, input: Array, scale: Array, azp: Array | None = None
+) -> None:
     """Quantise each row, and write its scale. Passing `azp` selects the asymmetric form."""
     _DYNAMIC[getattr(input, "dtype", None)](out, scale, azp, input)
 

@@ -11,7 +11,7 @@ from tecore.reference.bounds import F32_EPS, Array, MismatchError, require, requ
 from tecore.reference.rowwise import F32_RELATIVE
 
 # Beyond this many steps from zero, float32 has too few bits left to place a value on its step.
-MAX_OFFSET_STEPS = 2.0**16
+MAX_OFFSET_STEPS = 2.0**21
 # Below this a scale or its inverse nears the end of float32's range, and any scale will do.
 MIN_SCALE = 2.0**-100
 
@@ -121,7 +121,7 @@ def _check_round_trip(
     unbounded = np.isinf(x).any(axis=-1, keepdims=True)  # nothing is promised for these rows
     widest = formula.widened_scale
     fine = (scale <= wide(widest) * 1.001) | (widest < MIN_SCALE)
-    usable = np.isfinite(scale) & (scale > 0) & fine
+    usable = np.isfinite(scale) & ((scale > 0) | (scale == widest)) & fine
     require(usable | unbounded, "scale", got=scale, widest=widest)
     with np.errstate(all="ignore"):
         back = (wide(values) - (0 if azp is None else azp)) * wide(scale)

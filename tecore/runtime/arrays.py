@@ -93,7 +93,9 @@ def empty(like: Array, shape: Sequence[int], dtype: str | None = None, name: str
     """Room for a result, with `like`'s dtype by default. Pass it through `same_kind` when full."""
     if is_torch(like):
         torch = sys.modules["torch"]
-        return torch.empty(shape, dtype=getattr(torch, dtype) if dtype else like.dtype, device="cpu")
+        return torch.empty(
+            shape, dtype=getattr(torch, dtype) if dtype else like.dtype, device="cpu"
+        )
     return np.empty(shape, NUMPY_DTYPES[dtype] if dtype else as_numpy(like, name).dtype)
 
 

@@ -28,7 +28,9 @@ def root() -> Path:
     if chosen := os.environ.get("TECORE_CACHE_DIR"):
         return Path(chosen).expanduser().absolute()
     base = os.environ.get("XDG_CACHE_HOME", "")
-    return Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache")).absolute() / "tecore"
+    return (
+        Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache")).absolute() / "tecore"
+    )
 
 
 def path_of(target: Target, name: str) -> Path:
@@ -68,7 +70,9 @@ def fetch(target: Target, name: str, make: Callable[[], bytes]) -> bytes:
             content = make()
             try:
                 if usable:
-                    for stale in path.parent.glob(f"{name}.*.part"):  # from a writer that was killed
+                    for stale in path.parent.glob(
+                        f"{name}.*.part"
+                    ):  # from a writer that was killed
                         stale.unlink()
                     write_atomically(path, content + hashlib.sha256(content).digest(), 0o600)
             except OSError as error:

@@ -14,7 +14,9 @@ _KINDS = {0: "int", 1: "uint", 2: "float", _BFLOAT: "bfloat", 5: "complex"}
 _READ_ONLY = 1
 _VERSIONED_HEADER = 32  # bytes of DLManagedTensorVersioned before its DLTensor; flags come last
 
-_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
 _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -64,7 +66,9 @@ def to_numpy(source: Any, name: str) -> np.ndarray:
         return np.empty(shape, dtype)
     if not tensor.data:
         raise ValueError(f"{name} has no memory behind it")
-    strides = tensor.strides and tuple(step * dtype.itemsize for step in tensor.strides[: tensor.ndim])
+    strides = tensor.strides and tuple(
+        step * dtype.itemsize for step in tensor.strides[: tensor.ndim]
+    )
     interface = {
         "version": 3,
         "data": (tensor.data + tensor.byte_offset, read_only),

@@ -53,7 +53,9 @@ class Dnnl:
 
     def exact_int8(self) -> bool:
         """Without VNNI, oneDNN's x86 kernels saturate 16-bit sums."""
-        return host_arch() != "x86_64" or bool(self.code.dnnl_get_effective_cpu_isa() & _VNNI_ISA_BITS)
+        return host_arch() != "x86_64" or bool(
+            self.code.dnnl_get_effective_cpu_isa() & _VNNI_ISA_BITS
+        )
 
     def call(self, function: str, *arguments: Any) -> None:
         status = getattr(self.code, f"dnnl_{function}")(*arguments)

@@ -29,9 +29,13 @@ def _arguments(memories: dict[int, Handle]) -> np.ndarray:
 class _Execution:
     """What one thread needs to run a primitive. Threads that shared these got wrong results."""
 
-    def __init__(self, dnnl: Dnnl, primitive: _Primitive, weights: Handle, sizes: tuple[int, ...]) -> None:
+    def __init__(
+        self, dnnl: Dnnl, primitive: _Primitive, weights: Handle, sizes: tuple[int, ...]
+    ) -> None:
         queries = {_SOURCE: _QUERY_SOURCE, _RESULT: _QUERY_RESULT, _SCRATCHPAD: _QUERY_SCRATCHPAD}
-        descriptors = {kind: dnnl.query(primitive.description, what) for kind, what in queries.items()}
+        descriptors = {
+            kind: dnnl.query(primitive.description, what) for kind, what in queries.items()
+        }
         self._memories = {kind: dnnl.memory(each) for kind, each in descriptors.items()}
         self._arguments = _arguments({**self._memories, _WEIGHTS: weights})
         self._stream = dnnl.create("stream", "stream_create", dnnl.engine, _IN_ORDER)
@@ -71,7 +75,9 @@ class DnnlMatmul:
         if not weight.size:
             raise OneDnnUnavailable("oneDNN takes no empty weights")
         with _our_thread_count():
-            chooser = self._describe(_TYPICAL_ROWS, dnnl.matrix((self.k, self.n), self._dtype, None))
+            chooser = self._describe(
+                _TYPICAL_ROWS, dnnl.matrix((self.k, self.n), self._dtype, None)
+            )
             name = ctypes.c_char_p()
             dnnl.call("primitive_desc_query", chooser, _QUERY_NAME, 0, ctypes.byref(name))
             self.kernel_name = (name.value or b"").decode()
@@ -103,7 +109,9 @@ class DnnlMatmul:
         reorder, source = _Primitive(dnnl, description), dnnl.memory(plain, weight.ctypes.data)
         arguments = _arguments({_SOURCE: source, _RESULT: self._weights})
         stream = dnnl.create("stream", "stream_create", dnnl.engine, _IN_ORDER)
-        dnnl.call("primitive_execute", reorder.handle, stream, 2, ctypes.c_void_p(arguments.ctypes.data))
+        dnnl.call(
+            "primitive_execute", reorder.handle, stream, 2, ctypes.c_void_p(arguments.ctypes.data)
+        )
         dnnl.call("stream_wait", stream)
 
     @contextlib.contextmanager

@@ -18,11 +18,15 @@ def read(data: bytes) -> tuple[str, dict[str, slice]]:
 
     def within(start: int, size: int) -> slice:
         if start + size > len(data):
-            raise ValueError(f"it is cut off (truncated) at {len(data)} of {start + size} or more bytes")
+            raise ValueError(
+                f"it is cut off (truncated) at {len(data)} of {start + size} or more bytes"
+            )
         return slice(start, start + size)
 
     header = _HEADER.unpack(data[within(0, _HEADER.size)])
-    identity, _, machine, _, _, segments_at, sections_at, _, _, _, segments, _, count, names = header
+    identity, _, machine, _, _, segments_at, sections_at, _, _, _, segments, _, count, names = (
+        header
+    )
     if identity[4:6] != b"\x02\x01" or machine not in MACHINES:
         raise ValueError("it is a library for neither x86_64 nor aarch64")
     for segment in _SEGMENT.iter_unpack(data[within(segments_at, segments * _SEGMENT.size)]):

@@ -94,7 +94,10 @@ def meet_torch() -> None:
     export = ctypes.c_int64.from_address(address + 8 * _EXCHANGE_TENSOR_VIEW).value
     if ctypes.c_uint32.from_address(address).value == 1 and export:  # DLPack's major version
         words[Host.TORCH_EXPORT] = export
-        words[Host.TORCH_TENSOR], words[Host.TORCH_PARAMETER] = id(torch.Tensor), id(torch.nn.Parameter)
+        words[Host.TORCH_TENSOR], words[Host.TORCH_PARAMETER] = (
+            id(torch.Tensor),
+            id(torch.nn.Parameter),
+        )
 
 
 def set_num_threads(count: int | None) -> None:

@@ -27,9 +27,9 @@ _FASTCALL = 0x80
 _ERRORS = {"TypeError": TypeError, "RuntimeError": RuntimeError}
 _OVERLAP_EFFORT = 100_000
 
-_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
+_new_builtin = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
 _borrowed: list[Any] = []  # builtins point at these without owning them
 
 
@@ -86,15 +86,24 @@ class Kernel:
     def _recover(self, values: tuple[Any, ...], names: Mapping[str, str]) -> None:
         host.meet_torch()
         parameters = {each["name"]: each for each in self.record.parameters}
-        given = {
-            name: _checked(parameter, names.get(name, name), value)
-            for (name, parameter), value in zip(parameters.items(), values, strict=True)
-        }
+        given = dict(zip(parameters, values, strict=True))
+        model = ""  # the first input that has the kernel's dtype, which is how it was chosen
+        for name in sorted(given, key=lambda name: bool(parameters[name].get("written"))):
+            shared = (
+                "shape" in parameters[name] and parameters[name]["dtype"] == self.record.spec.dtype
+            )
+            given[name] = _checked(
+                parameters[name], names.get(name, name), given[name], model * shared
+            )
+            model = model or names.get(name, name) * shared
         passed = {name: _addressable(value) for name, value in given.items()}
         while refusal := self._refusal(passed):
             kind, _, message = refusal.partition(": ")
             culprit = message.partition(" ")[0]
-            if kind not in (abi.NEEDS_COPY, abi.MAY_OVERLAP) or passed[culprit] is not given[culprit]:
+            if (
+                kind not in (abi.NEEDS_COPY, abi.MAY_OVERLAP)
+                or passed[culprit] is not given[culprit]
+            ):
                 raise _ERRORS.get(kind, ValueError)(_explained(message, given, names))
             _refuse_overlaps(parameters, given, names)
             passed[culprit] = given[culprit].copy()
@@ -113,7 +122,7 @@ def _kind(parameter: Mapping[str, Any]) -> Kind:
     return Kind.FLOAT if parameter["dtype"] == "float32" else Kind.INT
 
 
-def _checked(parameter: Mapping[str, Any], name: str, value: Any) -> Any:
+def _checked(parameter: Mapping[str, Any], name: str, value: Any, model: str) -> Any:
     """The argument as a NumPy view or a plain number."""
     kind = _kind(parameter)
     if kind in (Kind.FLOAT, Kind.INT):
@@ -122,7 +131,8 @@ def _checked(parameter: Mapping[str, Any], name: str, value: Any) -> Any:
         return None
     array = as_numpy(value, name)
     if array.dtype != NUMPY_DTYPES[parameter["dtype"]]:
-        raise TypeError(f"{name} has dtype {array.dtype}; wanted {parameter['dtype']}")
+        why = f", as {model} has" if model else ""
+        raise TypeError(f"{name} has dtype {array.dtype}; wanted {parameter['dtype']}{why}")
     if kind == Kind.WRITTEN and not array.flags.writeable:
         raise ValueError(f"{name} is read-only; wanted an array that can be written")
     return array
@@ -157,7 +167,9 @@ def _refuse_overlaps(
     arrays = [name for name, value in given.items() if isinstance(value, np.ndarray)]
     for output, other in itertools.permutations(arrays, 2):
         a, b = given[output], given[other]
-        allowed = other == parameters[output].get("may_be") or output == parameters[other].get("may_be")
+        allowed = other == parameters[output].get("may_be") or output == parameters[other].get(
+            "may_be"
+        )
         same = (a.ctypes.data, a.shape, a.strides) == (b.ctypes.data, b.shape, b.strides)
         if parameters[output].get("written") and not (allowed and same) and _share_memory(a, b):
             output, other = (names.get(name, name) for name in (output, other))

@@ -24,7 +24,11 @@ class Library:
     """Kernels that are ready to call."""
 
     def __init__(
-        self, path: Path | None, manifest: Manifest, support: host.Support, entry: Callable[[str], Entry]
+        self,
+        path: Path | None,
+        manifest: Manifest,
+        support: host.Support,
+        entry: Callable[[str], Entry],
     ) -> None:
         self.path, self._manifest, self._support, self._entry = path, manifest, support, entry
 
@@ -44,8 +48,9 @@ def lacking(target: Target) -> str:
     """Why this machine cannot run code for `target`, or "" if it can."""
     missing = target.missing_on_host()
     if target.arch in missing:
-        return f"it is for the {target.arch} architecture, and this machine is {host_target().arch}" + (
-            f" (it also needs {', '.join(sorted(target.features))})" if target.features else ""
+        return (
+            f"it is for the {target.arch} architecture, and this machine is {host_target().arch}"
+            + (f" (it also needs {', '.join(sorted(target.features))})" if target.features else "")
         )
     return f"this CPU lacks {', '.join(missing)}" if missing else ""
 
@@ -54,7 +59,9 @@ def open_library(path: Path | None, data: bytes) -> Library:
     """Load the library at `path`, whose bytes are `data`. Without a path, it is loaded from memory."""
     manifest = manifests.read(data, str(path))
     if reason := lacking(manifest.target):
-        raise LibraryError(f"{path} was built for {manifest.target.name} and cannot run here: {reason}")
+        raise LibraryError(
+            f"{path} was built for {manifest.target.name} and cannot run here: {reason}"
+        )
     runtime = tvm_libraries.runtime()
     try:
         code = _dlopen(path, data)

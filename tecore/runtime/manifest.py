@@ -60,7 +60,11 @@ class KernelRecord:
         if len(parameters) > abi.MAX_ARGUMENTS:
             raise ValueError("a kernel has too many parameters")
         return cls(
-            Spec(_field(stored, "op", str), _field(stored, "dtype", str), tuple(sorted(sizes.items()))),
+            Spec(
+                _field(stored, "op", str),
+                _field(stored, "dtype", str),
+                tuple(sorted(sizes.items())),
+            ),
             _field(stored, "symbol", str),
             _field(stored, "micro_kernel", str),
             _field(stored, "config", dict),

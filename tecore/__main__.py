@@ -1,0 +1,5 @@
+import sys
+
+from tecore.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Measured best configs, shipped as JSON Lines files in this folder."""
