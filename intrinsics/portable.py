@@ -12,11 +12,14 @@ from tecore.ir import Expr
 
 
 class Rounding(Enum):
-    """What a conversion to bfloat16 may assume. All of them round half to even."""
+    """What a conversion to bfloat16 may assume. Each allows what those before it do."""
 
     ANY_INPUT = auto()
     FROM_BF16 = auto()  # a NaN came from bfloat16 data, so rounding cannot carry out of its payload
-    MAY_FLUSH = auto()  # as FROM_BF16, and denormals may become zero
+    # The value carries float32 rounding errors already, so an exact tie may go away from zero
+    # rather than to even. That takes one instruction in place of four.
+    ANY_TIE = auto()
+    MAY_FLUSH = auto()  # denormals may become zero
 
 
 def uint32(value: int, like: Expr) -> Expr:
@@ -82,6 +85,8 @@ class VectorUnit:
     def to_bfloat16(self, value: Expr, rounding: Rounding, woven: bool) -> Expr:
         word = ir.bits(value, "uint32")
         rounded = word + uint32(0x7FFF, word) + (word >> uint32(16, word) & uint32(1, word))
+        if rounding in (Rounding.ANY_TIE, Rounding.MAY_FLUSH):
+            rounded = word + uint32(0x8000, word)
         if rounding is Rounding.ANY_INPUT:
             rounded = ir.select(value == value, rounded, word | uint32(0x400000, word))
         if not woven:

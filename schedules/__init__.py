@@ -12,6 +12,7 @@ from tecore.schedules import (
     onednn,
     packing,
     paging,
+    probes,
     row_ops,
 )
 from tecore.schedules.context import Context, Knob, Space
@@ -40,6 +41,8 @@ SCHEDULES: dict[str, Callable[[Context], None]] = {
     "cache_write": paging.cache_write,
     "reshape_q_2xk": bfmmla.reshape_q_2xk,
     "gemm_rowpairs_x8": bfmmla.gemm_rowpairs_x8,
+    "peak_probe": probes.peak,
+    "bandwidth_probe": probes.bandwidth,
 }
 
 _SPACES = {

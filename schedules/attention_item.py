@@ -281,10 +281,10 @@ class ItemSchedule:
 
     def _update(self, row: Expr, scores: Pointer, weights: Row, length: Expr) -> None:
         chunk, dtype = self.unit.chunk, self.context.dtype
-        schedule = RowSchedule(self.unit, length, multiple=chunk, rounding=Rounding.MAY_FLUSH)
+        schedule = RowSchedule(self.unit, length, multiple=chunk)
         before = self.peaks[row], self.totals[row]
         step = softmax.softmax_step(schedule.input(scores, "scores"), *before, self.factor, dtype)
-        schedule.output(norms.converted(step.weights, weights.dtype), weights)
+        schedule.output(norms.converted(step.weights, weights.dtype), weights, Rounding.MAY_FLUSH)
         self.peaks[row], self.totals[row], fade = schedule.run(step.peak, step.total, step.fade)
         outputs = (self.outputs + row * self.out_stride).fixed()
         schedule = RowSchedule(self.unit, self.head_dim, multiple=self.head_dim)

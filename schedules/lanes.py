@@ -29,14 +29,14 @@ class Lanes:
     def __init__(
         self,
         unit: VectorUnit,
-        rounding: Rounding,
         rows: Mapping[Any, Any],
         scalars: Mapping[Any, Expr],
         start: Expr,
         width: int,
         woven: bool,
     ) -> None:
-        self._unit, self._rounding, self._rows, self._scalars = unit, rounding, rows, scalars
+        self._unit, self._rows, self._scalars = unit, rows, scalars
+        self._rounding = Rounding.ANY_INPUT
         self._start, self._width, self._woven = start, width, woven
         self._positions: set[Any] = set()
         self._known: dict[Any, Expr] = {}
@@ -50,7 +50,8 @@ class Lanes:
         self._positions.add(_key(reduction.axis[0].var))
         return self._value(reduction.source[0])
 
-    def stored(self, tensor: te.Tensor) -> Expr:
+    def stored(self, tensor: te.Tensor, rounding: Rounding) -> Expr:
+        self._rounding = rounding
         return ir.pick(self.vector(self._stage(tensor)), range(self._width))
 
     def vector(self, value: Expr) -> Expr:

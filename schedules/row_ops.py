@@ -81,10 +81,10 @@ class _Rows:
                 with ir.when(self._is_large()):
                     context.unit.finish_streaming()
 
-    def schedule(self, *inputs: View, rounding: Rounding = Rounding.FROM_BF16) -> RowSchedule:
+    def schedule(self, *inputs: View) -> RowSchedule:
         context = self._context
         unroll = context.knob("unroll")
-        schedule = RowSchedule(context.unit, self._length, unroll=unroll, rounding=rounding)
+        schedule = RowSchedule(context.unit, self._length, unroll=unroll)
         for view in inputs if context.knob("prefetch") else ():
             schedule.prefetch(view.row(tirx.min(self._row + 1, self._rows - 1)))
         return schedule
@@ -144,14 +144,14 @@ def norm(context: Context) -> None:
             if fused:
                 exact = norms.add_residual(x, schedule.input(call.residual.row(row), "residual"))
                 x = norms.converted(exact, dtype)
-                schedule.output(x, call.new_residual.row(row))
+                schedule.output(x, call.new_residual.row(row), Rounding.FROM_BF16)
             factor = norms.inverse_rms(exact, call.epsilon)
             if quantised:
                 result = quant.dynamic(norms.weighted(x, weight), symmetric, factor)
                 _store_quantised(schedule, call, row, result)
             else:
                 y = norms.converted(norms.normalised(x, factor, weight), dtype)
-                schedule.output(y, rows.output(call.out, call.input))
+                schedule.output(y, rows.output(call.out, call.input), Rounding.ANY_TIE)
                 schedule.run()
 
         with rows.each() as row:
@@ -208,7 +208,8 @@ def silu_and_mul(context: Context) -> None:
         with rows.each() as row:
             schedule, source = rows.schedule(), call.input.row(row)
             gate, up = schedule.input(source, "gate"), schedule.input(source + half, "up")
-            schedule.output(small_ops.silu_and_mul(gate, up), rows.output(call.out, call.input))
+            gated = small_ops.silu_and_mul(gate, up)
+            schedule.output(gated, rows.output(call.out, call.input), Rounding.ANY_TIE)
             schedule.run()
 
 
@@ -236,12 +237,12 @@ class _Alternate:
 
 
 def _rotate_head(context: Context, head: Pointer, angles: Pointer, pairs: Expr, neox: bool) -> None:
-    schedule = RowSchedule(context.unit, pairs, rounding=Rounding.FROM_BF16)
+    schedule = RowSchedule(context.unit, pairs)
     even = _Alternate(head)
     sides: list[Row] = [head, head + pairs] if neox else [even, _Alternate(head, even)]
     tensors: list[te.Tensor] = [schedule.input(each) for each in (*sides, angles, angles + pairs)]
     for turned, side in zip(small_ops.rotate(*tensors), sides, strict=True):
-        schedule.output(norms.converted(turned, context.dtype), side)
+        schedule.output(norms.converted(turned, context.dtype), side, Rounding.FROM_BF16)
     schedule.run()
 
 

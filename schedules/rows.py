@@ -62,9 +62,9 @@ class RowSchedule:
         *,
         multiple: int = 1,
         unroll: int = 1,
-        rounding: Rounding = Rounding.ANY_INPUT,
     ) -> None:
-        self.unit, self.length, self.rounding = unit, ir.let(ir.index(length)), rounding
+        self.unit, self.length = unit, ir.let(ir.index(length))
+        self._roundings: dict[Any, Rounding] = {}
         self._multiple, self._unroll = multiple, unroll
         self._inputs: dict[Any, Row] = {}
         self._outputs: list[tuple[te.Tensor, Row]] = []
@@ -77,9 +77,10 @@ class RowSchedule:
         self._inputs[tensor.op] = row
         return tensor
 
-    def output(self, tensor: te.Tensor, row: Row) -> None:
+    def output(self, tensor: te.Tensor, row: Row, rounding: Rounding = Rounding.ANY_INPUT) -> None:
         """Store a stage. Later sweeps read it back from there, so it may overwrite an input."""
         self._outputs.append((tensor, row))
+        self._roundings[tensor.op] = rounding
 
     def prefetch(self, row: Pointer) -> None:
         """Fetch a row that is needed next during the last sweep, which mostly stores."""
@@ -107,7 +108,7 @@ class RowSchedule:
         return [self._scalars[tensor.op] for tensor in results]
 
     def _lanes(self, start: Expr, width: int, woven: bool) -> Lanes:
-        return Lanes(self.unit, self.rounding, self._inputs, self._scalars, start, width, woven)
+        return Lanes(self.unit, self._inputs, self._scalars, start, width, woven)
 
     def _sweep(
         self,
@@ -135,7 +136,7 @@ class RowSchedule:
                     cell.set(lanes.add_once(value, cell.get()))
                 else:
                     cell.set(each.combine(lanes.vector(value), cell.get()))
-            values = [lanes.stored(tensor) for tensor, _ in outputs]
+            values = [lanes.stored(tensor, self._roundings[tensor.op]) for tensor, _ in outputs]
             for value, (_, row) in zip(values, outputs, strict=True):
                 row.store(start, value)
 

@@ -1,7 +1,10 @@
 """CPU kernels for LLM inference, compiled and tensorized by Apache TVM.
 
-The names below, `tecore.ops` and `tecore.bfmmla` are public. Other modules may change.
+The names below, `tecore.ops`, `tecore.bfmmla` and `tecore.torch` are public. The rest may change.
 """
+
+import importlib
+from types import ModuleType
 
 from tecore import bfmmla, ops
 from tecore._version import __version__
@@ -26,6 +29,13 @@ from tecore.runtime.host import get_num_threads, set_num_threads
 from tecore.runtime.kernel import KernelInfo
 from tecore.runtime.library import Library
 from tecore.runtime.manifest import LibraryError
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "torch":  # on first use, since torch is optional and slow to import
+        return importlib.import_module("tecore.torch")
+    raise AttributeError(f"module 'tecore' has no attribute {name!r}")
+
 
 __all__ = [
     "AttentionPlan",

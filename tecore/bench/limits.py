@@ -1,0 +1,45 @@
+"""What this machine can do at best, measured with the current target and thread count."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tecore import dispatch
+from tecore.runtime.host import get_num_threads
+from tecore.spec import Spec
+
+_PEAK_REPEATS = 10_000
+_ROUNDS = 10
+_LEAST_BYTES, _BYTES_A_THREAD = 512 << 20, 32 << 20  # several times any last-level cache
+
+
+@dataclass(frozen=True)
+class Limits:
+    memory_bytes_per_second: float
+    ops_per_second: Callable[[str], float]  # given the weights' dtype; a multiply-add counts two
+
+
+def _fastest(call: Callable[[], None]) -> float:
+    times = []
+    for _ in range(_ROUNDS):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _peak(dtype: str) -> float:
+    probe, operations = dispatch.kernel(Spec("peak_probe", dtype)).caller(), np.zeros(1, np.int64)
+    seconds = _fastest(lambda: probe(operations, _PEAK_REPEATS))
+    return int(operations[0]) / seconds
+
+
+def measure() -> Limits:
+    probe = dispatch.kernel(Spec("bandwidth_probe", "int8")).caller()
+    data = np.ones(max(_LEAST_BYTES, _BYTES_A_THREAD * get_num_threads()) // 4, np.int32)
+    return Limits(data.nbytes / _fastest(lambda: probe(data)), functools.cache(_peak))
