@@ -124,14 +124,13 @@ def report_refusals(request: Request, record: KernelRecord) -> None:
         warnings.warn(f"tecore: skipped the config of {choice.source}: {reason}", stacklevel=1)
 
 
+def jit_enabled() -> bool:
+    setting = os.environ.get("TECORE_DISABLE_JIT", "").strip().lower()
+    return setting in ("", "0", "false", "no", "off")
+
+
 def _compile(request: Request, name: str) -> Library:
-    if os.environ.get("TECORE_DISABLE_JIT", "").strip().lower() not in (
-        "",
-        "0",
-        "false",
-        "no",
-        "off",
-    ):
+    if not jit_enabled():
         raise RuntimeError(
             f"TECORE_DISABLE_JIT is set, and the kernel {request.spec.name} for "
             f"{request.target.name} is neither loaded nor cached; add it with `tecore build`"
@@ -159,7 +158,7 @@ def load(*paths: str | os.PathLike[str]) -> Library:
         paths = tuple(paths[0])
     if not paths:
         raise TypeError("load needs the path of at least one library")
-    contents = {Path(path): Path(path).read_bytes() for path in paths}
+    contents = {Path(path): manifests.read_file(path) for path in paths}
     targets = {path: manifests.read(data, str(path)).target for path, data in contents.items()}
     runnable = [path for path, target in targets.items() if not lacking(target)]
     if not runnable:

@@ -20,7 +20,7 @@ from pathlib import Path
 from tecore.target import ALL_TARGETS, Target
 
 _CHECKSUM_BYTES = 32
-_OWN_FILE = re.compile(r"\w+-[0-9a-f]{24}\.(so|obj)(\.lock|\.\w+\.part)?")
+_OWN_FILE = re.compile(r"\w+-[0-9a-f]{24}\.(so|obj|json)(\.lock|\.\w+\.part)?")
 _warned: list[str] = []
 
 
@@ -117,20 +117,25 @@ def write_atomically(path: Path, content: bytes, mode: int) -> None:
         raise
 
 
-def files() -> list[Path]:
-    """The cache's own files. Anything else in its folder is left alone."""
-    folders = [root() / target.name for target in ALL_TARGETS]
-    found = (path for folder in folders if folder.is_dir() for path in folder.iterdir())
+def _own_files() -> list[Path]:
+    """Anything else in the cache's folder is left alone."""
+    found = (path for target in ALL_TARGETS for path in (root() / target.name).glob("*"))
     return sorted(path for path in found if _OWN_FILE.fullmatch(path.name) and path.is_file())
 
 
-def clear() -> int:
-    """Remove the cache's own files, and return the bytes that they held."""
-    freed = 0
-    for path in files():
-        with contextlib.suppress(FileNotFoundError):
-            freed += path.stat().st_size
-            path.unlink()
+def entries() -> dict[Path, int]:
+    """Each finished entry, and its size in bytes."""
+    sizes = {}
+    for path in _own_files():
+        if path.suffix not in (".lock", ".part"):
+            with contextlib.suppress(FileNotFoundError):  # another process is clearing
+                sizes[path] = path.stat().st_size
+    return sizes
+
+
+def clear() -> None:
+    """Remove the cache's own files, and the folders that this empties."""
+    for path in _own_files():
+        path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             path.parent.rmdir()
-    return freed

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import struct
 
+MAGIC = b"\x7fELF"
+
 _HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SEGMENT = struct.Struct("<IIQQQQQQ")
@@ -13,7 +15,7 @@ MACHINES = {62: "x86_64", 183: "aarch64"}
 
 def read(data: bytes) -> tuple[str, dict[str, slice]]:
     """The architecture, and where each section lies. Raises ValueError, saying what is wrong."""
-    if not data or not b"\x7fELF".startswith(data[:4]):
+    if not data or not MAGIC.startswith(data[:4]):
         raise ValueError("it is empty" if not data else "it is not a shared library")
 
     def within(start: int, size: int) -> slice:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
+import os
+import stat
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -131,6 +133,15 @@ def sealed(data: bytes) -> bytes:
     """A freshly linked library, with its checksum filled in."""
     place, checksum = _seal(data, elf.read(data)[1])
     return data[: place.start] + checksum + data[place.stop :]
+
+
+def read_file(path: str | os.PathLike[str]) -> bytes:
+    """A library's bytes. A pipe or a device, which might never end, is refused."""
+    if not stat.S_ISREG(os.stat(os.fspath(path)).st_mode):
+        raise LibraryError(f"{path} is not a usable tecore library: it is not a regular file")
+    with open(path, "rb") as file:
+        start = file.read(len(elf.MAGIC))  # model weights given by mistake need not be read whole
+        return start + file.read() if start == elf.MAGIC else start
 
 
 def read(data: bytes, name: str) -> Manifest:
