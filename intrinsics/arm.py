@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
 from tecore import ir
 from tecore.intrinsics.instruction import Instruction, MicroKernel
-from tecore.intrinsics.portable import Rounding, VectorUnit, cast, fma
+from tecore.intrinsics.portable import Rounding, VectorUnit, cast, fma, halves
 from tecore.ir import Expr
 from tecore.target import Target
 
@@ -41,12 +41,15 @@ def _sdot(acc: Expr, a: Expr, b: Expr) -> Expr:
 
 
 def _smlal(acc: Expr, a: Expr, b: Expr) -> Expr:
-    return acc + cast(ir.splat(a, 8), "int32") * cast(b, "int32")
+    parts = zip(halves(acc), halves(cast(b, "int16")), strict=True)
+    return ir.concat(
+        [tirx.call_pure_extern("int32x4", "tecore_smlal", c, ir.splat(a, 4), w) for c, w in parts]
+    )
 
 
 BFMMLA = Instruction("neon-bfmmla", "bfloat16", "bfloat16", 2, 2, 4, _bfmmla)
 SMMLA = Instruction("neon-smmla", "int8", "int8", 2, 2, 8, _smmla)
-SDOT = Instruction("neon-sdot", "int8", "int8", 1, 4, 4, _sdot)
+SDOT = Instruction("neon-sdot", "int8", "int8", 1, 4, 4, _sdot, a_lanes=4)
 SMLAL = Instruction("neon-smlal", "int16", "int8", 1, 8, 1, _smlal)
 
 
@@ -56,7 +59,7 @@ def _matrix_kernel(instruction: Instruction) -> MicroKernel:
 
 
 def _vector_kernel(instruction: Instruction) -> MicroKernel:
-    # Of 32 registers: 5 x 4 accumulators, 4 of weights and 5 broadcasts.
+    # Of 32 registers: 5 x 4 accumulators, 4 of weights and 5 of activations.
     return MicroKernel(instruction, 5, 16, 4, 24)
 
 
@@ -71,4 +74,5 @@ def micro_kernels(target: Target, dtype: str) -> list[MicroKernel]:
     if dtype == "bfloat16" and "bf16" in features:
         kernels.append(_matrix_kernel(BFMMLA))
     columns = 4 if dtype == "float32" else 8
-    return [*kernels, _vector_kernel(fma("neon-fma", vector_unit(target), dtype, columns))]
+    fmla = replace(fma("neon-fma", vector_unit(target), dtype, columns), a_lanes=4)
+    return [*kernels, _vector_kernel(fmla)]

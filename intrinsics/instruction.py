@@ -29,6 +29,7 @@ class Instruction:
     implement: Callable[[Expr, Expr, Expr], Expr]  # (acc, a, b) -> acc, as whole vectors
     # With 2, the accumulator holds a row's even columns and then its odd ones.
     weave: int = 1
+    a_lanes: int = 1  # consecutive steps of A in a register, where the instruction can pick one
 
     @property
     def acc_dtype(self) -> str:

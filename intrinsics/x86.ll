@@ -51,24 +51,31 @@ define <16 x i32> @tecore_dpbusd16(<16 x i32> %acc, <16 x i32> %a, <64 x i8> %b)
   ret <16 x i32> %r
 }
 
+; The empty assembly hides each sum, or LLVM regroups the unrolled additions and spills.
 declare <4 x i32> @llvm.x86.sse2.pmadd.wd(<8 x i16>, <8 x i16>)
-define <4 x i32> @tecore_pmaddwd4(<4 x i32> %a, <8 x i16> %b) {
+define <4 x i32> @tecore_pmaddwd4(<4 x i32> %acc, <4 x i32> %a, <8 x i16> %b) {
   %x = bitcast <4 x i32> %a to <8 x i16>
-  %r = call <4 x i32> @llvm.x86.sse2.pmadd.wd(<8 x i16> %x, <8 x i16> %b)
+  %pairs = call <4 x i32> @llvm.x86.sse2.pmadd.wd(<8 x i16> %x, <8 x i16> %b)
+  %sum = add <4 x i32> %acc, %pairs
+  %r = call <4 x i32> asm "", "=v,0"(<4 x i32> %sum) nounwind memory(none)
   ret <4 x i32> %r
 }
 
 declare <8 x i32> @llvm.x86.avx2.pmadd.wd(<16 x i16>, <16 x i16>)
-define <8 x i32> @tecore_pmaddwd8(<8 x i32> %a, <16 x i16> %b) {
+define <8 x i32> @tecore_pmaddwd8(<8 x i32> %acc, <8 x i32> %a, <16 x i16> %b) {
   %x = bitcast <8 x i32> %a to <16 x i16>
-  %r = call <8 x i32> @llvm.x86.avx2.pmadd.wd(<16 x i16> %x, <16 x i16> %b)
+  %pairs = call <8 x i32> @llvm.x86.avx2.pmadd.wd(<16 x i16> %x, <16 x i16> %b)
+  %sum = add <8 x i32> %acc, %pairs
+  %r = call <8 x i32> asm "", "=v,0"(<8 x i32> %sum) nounwind memory(none)
   ret <8 x i32> %r
 }
 
 declare <16 x i32> @llvm.x86.avx512.pmaddw.d.512(<32 x i16>, <32 x i16>)
-define <16 x i32> @tecore_pmaddwd16(<16 x i32> %a, <32 x i16> %b) {
+define <16 x i32> @tecore_pmaddwd16(<16 x i32> %acc, <16 x i32> %a, <32 x i16> %b) {
   %x = bitcast <16 x i32> %a to <32 x i16>
-  %r = call <16 x i32> @llvm.x86.avx512.pmaddw.d.512(<32 x i16> %x, <32 x i16> %b)
+  %pairs = call <16 x i32> @llvm.x86.avx512.pmaddw.d.512(<32 x i16> %x, <32 x i16> %b)
+  %sum = add <16 x i32> %acc, %pairs
+  %r = call <16 x i32> asm "", "=v,0"(<16 x i32> %sum) nounwind memory(none)
   ret <16 x i32> %r
 }
 

@@ -30,7 +30,7 @@ class X86Unit(VectorUnit):
     def widen(self, raw: Expr, dtype: str, woven: bool = False) -> Expr:
         if dtype != "float16" or self.has_f16c:
             return super().widen(raw, dtype, woven)
-        # LLVM would call a helper that an exported library cannot count on.
+        # LLVM would call a helper function for each lane.
         word = cast(raw, "uint32")
         magnitude = (word & uint32(0x7FFF, word)) << uint32(13, word)
         rebiased = ir.bits(ir.bits(magnitude, "float32") * 2.0**112, "uint32")
@@ -122,7 +122,7 @@ def _pmaddwd(isa: str, lanes: int) -> Instruction:
 
     def implement(acc: Expr, a: Expr, b: Expr) -> Expr:
         name, dtype = f"tecore_pmaddwd{lanes}", f"int32x{lanes}"
-        return acc + tirx.call_pure_extern(dtype, name, _broadcast_word(a, lanes), cast(b, "int16"))
+        return tirx.call_pure_extern(dtype, name, acc, _broadcast_word(a, lanes), cast(b, "int16"))
 
     return Instruction(f"{isa}-pmaddwd", "int16", "int8", 1, lanes, 2, implement)
 

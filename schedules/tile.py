@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -220,28 +221,34 @@ class Tile:
         buffers = [[each.start.declare() for each in operand] for operand in operands]
         a_buffer, b_buffer, _ = function.params
 
-        with ir.loop(steps // unroll) as trip:
-            if prefetch:
-                _fetch(prefetch, trip, unroll)
+        # An instruction that can pick a lane of A shares one load among several steps.
+        shared = math.gcd(unroll, instruction.a_lanes)
 
-            def load(node: Expr) -> Expr:
-                lanes, (block, *indices) = ir.lanes_of(node), node.indices
-                if not any(node.source.same_as(each) for each in (a_buffer, b_buffer)):
-                    return tirx.BufferLoad(self._acc, self._acc_index(node.source, node.indices))
-                side = int(node.source.same_as(b_buffer))
-                where, buffer = operands[side][_constant(block)], buffers[side][_constant(block)]
-                step = trip * unroll + _constant(indices[0], trips.loop_var)
-                first = step * where.stride + _flat(indices[1:], list(node.source.shape)[2:])
-                count = lanes if where.present is None else where.present * instruction.depth
-                loaded = tirx.BufferLoad(buffer, where.start.lanes(first, count))
-                return ir.pick(loaded, (lane % count for lane in range(lanes)))
+        def load(trip: Expr, node: Expr) -> Expr:
+            lanes, (block, *indices) = ir.lanes_of(node), node.indices
+            if not any(node.source.same_as(each) for each in (a_buffer, b_buffer)):
+                return tirx.BufferLoad(self._acc, self._acc_index(node.source, node.indices))
+            side = int(node.source.same_as(b_buffer))
+            where, buffer = operands[side][_constant(block)], buffers[side][_constant(block)]
+            steps_loaded = 1 if side else shared
+            step, nth = divmod(_constant(indices[0], trips.loop_var), steps_loaded)
+            first = (trip * unroll + step * steps_loaded) * where.stride
+            first += _flat(indices[1:], list(node.source.shape)[2:])
+            count = lanes if where.present is None else where.present * instruction.depth
+            loaded = tirx.BufferLoad(buffer, where.start.lanes(first, count * steps_loaded))
+            return ir.pick(loaded, (nth * count + lane % count for lane in range(lanes)))
 
-            def store(node: Any) -> Any:
-                at = self._acc_index(node.buffer, node.indices)
-                return tirx.BufferStore(self._acc, node.value, at)
+        def store(node: Any) -> Any:
+            at = self._acc_index(node.buffer, node.indices)
+            return tirx.BufferStore(self._acc, node.value, at)
 
-            rebind = [(tvm.ir.TensorLoad, load), (tirx.BufferStore, store)]
-            ir.emit(tvm_ffi.structural_map(trips.body, rebind))
+        # Two loops: around a branch inside one, LLVM hoists the loads and spills them.
+        for fetches in ir.switch(prefetch.stride != 0) if prefetch else [False]:
+            with ir.loop(steps // unroll) as trip:
+                if prefetch and fetches:
+                    _fetch(prefetch, trip, unroll)
+                loads = tvm.ir.TensorLoad, functools.partial(load, trip)
+                ir.emit(tvm_ffi.structural_map(trips.body, [loads, (tirx.BufferStore, store)]))
 
     def _squares(self) -> Iterator[tuple[int, int, range]]:
         """Groups of accumulators whose rows fill whole registers once they are transposed."""
@@ -265,11 +272,10 @@ class Tile:
 def _fetch(prefetch: Prefetch, trip: Expr, unroll: int) -> None:
     lines = ir.ceil_div(prefetch.step_bytes * unroll, CACHE_LINE)
     advance = prefetch.stride * (prefetch.step_bytes * unroll) // CACHE_LINE
-    with ir.when(prefetch.stride != 0):
-        for address in prefetch.addresses:
-            for line in range(lines):
-                at = trip * advance + line * prefetch.stride
-                Pointer(address, "uint8").prefetch(at, prefetch.locality)
+    for address in prefetch.addresses:
+        for line in range(lines):
+            at = trip * advance + line * prefetch.stride
+            Pointer(address, "uint8").prefetch(at, prefetch.locality)
 
 
 def _constant(index: Expr, zeroed: Expr = None) -> int:

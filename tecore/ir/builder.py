@@ -197,14 +197,13 @@ def subroutine(body: Callable[..., None], *arguments: Expr) -> None:
 @contextmanager
 def outlined(name: str) -> Iterator[None]:
     """Make the body a function that is never inlined, so it has all the registers to itself."""
-    # TVM marks the function noinline only if it captures a pointer.
-    anchor = wrapper("tecore_string", "handle", text(name))
+    anchor = Cell(0)  # TVM marks the function noinline only if it captures a buffer
     with captured() as body:
-        wrapper("tecore_string", "handle", anchor)
+        anchor.get()
         yield
     emit(tirx.AttrStmt(0, "compute_scope", text(name), _sequence(body)))
     # Without a statement here, TVM gives the enclosing loop the outlined function's debug scope.
-    wrapper("tecore_string", "handle", anchor)
+    anchor.get()
 
 
 @contextmanager
