@@ -42,7 +42,7 @@ def _knobs(spec: Spec, target: Target) -> list[Knob]:
         Knob("unroll", (1, 2, 4, 8), 2 if best.columns >= 64 else 4),
         Knob("item_rows", (48, 96, 144, 192, 288, 384), 192, "prefill"),
         Knob("prefill_keys", keys, prefill_keys, "prefill"),
-        Knob("decode_keys", keys, min(prefill_keys, 256), "decode"),
+        Knob("decode_keys", keys, 128, "decode"),
         Knob("split_keys", (64, 128, 256, 512, 1024), 128, "decode"),
         Knob("prefetch_level", (0, 1, 2), 2),
     ]

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 from math import gcd
 
 from tvm import tirx
@@ -19,6 +20,7 @@ from tecore.compute import norms
 from tecore.intrinsics import Rounding
 from tecore.ir import Expr, Pointer
 from tecore.ir.entry import Arguments
+from tecore.ir.memory import CACHE_LINE
 from tecore.schedules.attention_plan import Request
 from tecore.schedules.context import Context
 from tecore.schedules.packing import PackedRow
@@ -26,6 +28,7 @@ from tecore.schedules.paging import GROUP, Pages
 from tecore.schedules.rows import Row, RowSchedule
 from tecore.schedules.tile import Columns, Prefetch, Tile, TileRows, TileShape, rows_of
 
+_OPENING_LINES = 4
 _DECODE_TILES = 4  # with this few register tiles, an item waits for memory more than arithmetic
 
 
@@ -158,6 +161,9 @@ class ItemSchedule:
             self.key_table[slot] = (keys + pages.key_group(at)).address
             self.value_table[slot] = (values + pages.value_group(at)).address
             self.value_fetch_table[slot] = (values + at * self.head_dim).address
+            with ir.when(at == 0):  # starts the page walk, and the hardware's own prefetcher
+                for slab, line in product((keys, values), range(_OPENING_LINES)):
+                    slab.prefetch(line * CACHE_LINE // self.item_bytes, locality=2)
             with ir.when(base + slot + 1 < stop):
                 wraps = at + GROUP == pages.block_size
                 token.set(ir.select(wraps, 0, at + GROUP))

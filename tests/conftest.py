@@ -4,7 +4,9 @@ import os
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
+
+import tecore
 
 # No deadlines: the first call of a kernel compiles it.
 settings.register_profile(
@@ -12,6 +14,7 @@ settings.register_profile(
     max_examples=30,
     derandomize=True,
     database=None,
+    phases=[Phase.explicit, Phase.generate],  # examples are small, and shrinking one takes minutes
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
@@ -24,6 +27,9 @@ settings.register_profile(
     print_blob=True,
 )
 settings.load_profile("stress" if _stress else "quick")
+
+if _library := os.environ.get("TECORE_TEST_LIBRARY"):  # set by the tests of other targets
+    tecore.load(_library)
 
 
 def pytest_configure(config):
