@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tecore import dispatch
+from tecore.paged import integer
 from tecore.runtime import arrays, cache, manifest
 from tecore.spec import BFMMLA_OPS, ROW_OPS, Spec, check_block_size, check_head_dim
 from tecore.target import Target, host_target, parse_target
@@ -94,22 +95,25 @@ def build(
     if model is None and not ops:
         raise ValueError("nothing to build: give a model, or ops")
     if block_size is not None:
-        check_block_size(block_size)
+        check_block_size(integer(block_size, "block_size"))
     chosen = dispatch.default_target() if target is None else parse_target(target)
     shape = None if model is None else read_model(model)
+    names = _listed(ops or [])
+    if int8 and {"linear", "matmul"} & set(names):
+        names.append("quant_linear")
+    head_dims = [integer(each, "head_dim") for each in _listed(head_dim)]
     usual = shape.dtype if shape else "bfloat16"
     specs: list[Spec] = []
     for name in (arrays.float_dtype(each, "dtype") for each in _listed(dtype or usual)):
         if shape:
             specs += model_specs(shape, name, int8 or shape.int8)
-        names = _listed(ops or [])
-        for op in (*names, *(["quant_linear"] if int8 and {"linear", "matmul"} & {*names} else [])):
-            specs += [spec for size in _listed(head_dim) for spec in op_specs(op, name, size)]
+        specs += [spec for op in names for size in head_dims for spec in op_specs(op, name, size)]
     for part in shape.uncovered if shape else ():
         say(f"not covered: {part}")
     if chosen.arch != host_target().arch:
         say(f"cross-compiling for {chosen.arch} ({chosen.name}) on this {host_target().arch} host")
-    if "bf16" in chosen.features and "i8mm" not in chosen.features and int8:
+    has_int8 = any(spec.dtype == "int8" for spec in specs)
+    if has_int8 and "bf16" in chosen.features and "i8mm" not in chosen.features:
         say("int8 will use SDOT; add +i8mm to the target for SMMLA, if the CPU has it")
     return export(Path(output), specs, chosen, shape.name if shape else "", progress)
 
@@ -121,12 +125,17 @@ def export(
 
     if output.is_dir():
         raise IsADirectoryError(f"the output {output} is a folder; wanted a file name")
-    output.parent.mkdir(parents=True, exist_ok=True)
+    if output.exists() and not output.is_file():
+        raise ValueError(f"the output {output} is not a regular file")
     requests = [dispatch.request_for(spec, target) for spec in dict.fromkeys(specs)]
+    if not requests:
+        raise ValueError("nothing to build: no kernel was asked for")
+    file = output.resolve()  # a link stays a link
+    file.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(file.parent, os.W_OK):  # fail before the slow part
+        raise PermissionError(f"the output's folder {file.parent} cannot be written")
     library = build_library(requests, model, progress)
     for request, record in zip(requests, manifest.read(library, str(output)).kernels, strict=True):
         dispatch.report_refusals(request, record)
-    if output.exists() and not output.is_file():
-        raise ValueError(f"the output {output} is not a regular file")
-    cache.write_atomically(output.resolve(), library, 0o755)
+    cache.write_atomically(file, library, 0o777)
     return output

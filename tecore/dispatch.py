@@ -68,6 +68,11 @@ def kernel(spec: Spec, like: Kernel | None = None) -> Kernel:
     with _lock:
         if (spec, like) not in _kernels:
             found = _from_loaded(spec, like) or from_request(_request(spec, like))
+            if not _shares_layout(found.record, like):
+                raise LibraryError(
+                    f"the loaded library lacks {spec.name}, and this tecore compiles it for "
+                    "another layout than the library's; build the library again"
+                )
             _kernels[spec, like] = found
             _used[found.info] = None
         return _kernels[spec, like]
@@ -84,9 +89,11 @@ def _request(spec: Spec, like: Kernel | None) -> Request:
     return Request(spec, like.target, (Choice(like.record.config, source),))
 
 
-def _from_loaded(spec: Spec, like: Kernel | None) -> Kernel | None:
-    target = like.target if like else active_target()
+def _shares_layout(record: KernelRecord, like: Kernel | None) -> bool:
+    return like is None or not record.layout or record.layout == like.record.layout
 
+
+def _from_loaded(spec: Spec, like: Kernel | None) -> Kernel | None:
     def fitness(record: KernelRecord) -> tuple[bool, ...]:
         same_config = like is not None and record.config == like.record.config
         return same_config, record.spec == spec, record.config_source == "default"
@@ -95,10 +102,9 @@ def _from_loaded(spec: Spec, like: Kernel | None) -> Kernel | None:
         usable = [
             record
             for record in library._manifest.kernels
-            if record.spec.compiled == spec.compiled
-            and (like is None or not record.layout or record.layout == like.record.layout)
+            if record.spec.compiled == spec.compiled and _shares_layout(record, like)
         ]
-        if usable and library._manifest.target == target:
+        if usable and (like is None or library._manifest.target == like.target):
             return Kernel(library, max(usable, key=fitness), "loaded")
     return None
 
@@ -110,7 +116,7 @@ def from_request(request: Request) -> Kernel:
     name, origin = f"{request.file_stem}.so", "cache"
     if (library := _built.get(request.key)) is None:
         if data := cache.read(request.target, name):
-            library = open_library(cache.path_of(request.target, name), data)
+            library = open_library(cache.path_of(request.target, name), data, in_place=True)
         else:
             library, origin = _compile(request, name), "compiled"
         _built[request.key] = library
@@ -140,7 +146,7 @@ def _compile(request: Request, name: str) -> Library:
     try:
         data = cache.fetch(request.target, name, lambda: export.build_library([request]))
         stored = cache.read(request.target, name) == data
-        return open_library(cache.path_of(request.target, name) if stored else None, data)
+        return open_library(cache.path_of(request.target, name), data, in_place=stored)
     except (link.LinkError, LibraryError, OSError) as error:
         cache.warn_once(str(error))
     from tecore.compiler import in_process

@@ -53,10 +53,21 @@ def manifest_of(target: Target, records: Sequence[KernelRecord], model: str = ""
     return Manifest(target, tuple(records), versions, model)
 
 
+def _map(function: Callable[[Request], Compiled], requests: Sequence[Request]) -> list[Compiled]:
+    if len(requests) == 1:  # as on a kernel's first call, which may come when no thread can start
+        return [function(requests[0])]
+    threads = ThreadPoolExecutor(min(usable_cores(), _MAX_WORKERS))
+    try:
+        return list(threads.map(function, requests))
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
 def build_library(requests: Sequence[Request], model: str = "", progress: bool = False) -> bytes:
     """The requests must share one target."""
     target = requests[0].target
     link.find_linker(target.arch)  # fail before the slow part
+    link.check_room()
     distinct = {request.key: request for request in requests}
     with Progress(f"compiling for {target.name}", len(distinct), enabled=progress) as bar:
 
@@ -65,11 +76,7 @@ def build_library(requests: Sequence[Request], model: str = "", progress: bool =
             bar.advance(request.spec.compiled.name)
             return compiled
 
-        workers = ThreadPoolExecutor(min(usable_cores(), _MAX_WORKERS))
-        try:
-            compiled = dict(zip(distinct, workers.map(one, distinct.values()), strict=True))
-        finally:
-            workers.shutdown(cancel_futures=True)
+        compiled = dict(zip(distinct, _map(one, list(distinct.values())), strict=True))
     records = [record_of(request, compiled[request.key][0]) for request in requests]
     objects = {described["symbol"]: code for described, code in compiled.values()}
     return link.link(

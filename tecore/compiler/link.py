@@ -20,10 +20,11 @@ _EMBED = f"""\
 .incbin "manifest.json"
 .section .note.GNU-stack,"",%progbits
 """
+_ROOM_BYTES = 4 << 20  # a model's objects and library together take about one
 
 
 class LinkError(CompileError):
-    """There is no linker, or it failed."""
+    """There is no linker, or no room for its files, or it failed."""
 
 
 def find_linker(arch: str) -> list[str]:
@@ -36,9 +37,18 @@ def find_linker(arch: str) -> list[str]:
             options.append(["clang", f"--target={arch}-linux-gnu", "-fuse-ld=lld", "-nostdlib"])
         advice = f"install gcc-{arch.replace('_', '-')}-linux-gnu, or clang and lld"
     for command in options:
-        if command and shutil.which(command[0]):
-            return command
+        if command and (program := shutil.which(command[0])):
+            return [os.path.abspath(program), *command[1:]]  # it runs in another folder
     raise LinkError(f"no C compiler that can link for {arch} is on the PATH; {advice}")
+
+
+def check_room() -> None:
+    """LLVM aborts when it cannot write an object file, so find that out beforehand."""
+    try:
+        with tempfile.TemporaryFile() as file:
+            file.write(bytes(_ROOM_BYTES))
+    except OSError as error:
+        raise LinkError(f"temporary files cannot be written ({error.strerror})") from None
 
 
 def link(objects: Sequence[bytes], manifest: Manifest) -> bytes:
@@ -54,7 +64,8 @@ def link(objects: Sequence[bytes], manifest: Manifest) -> bytes:
         # Two libraries in one process must not borrow each other's functions.
         options = ["-shared", "-nostartfiles", "-Wl,-Bsymbolic-functions,--strip-debug"]
         command = [*linker, *options, "-o", "library.so", *inputs]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        done = subprocess.run(command, cwd=folder, capture_output=True, check=False)
         if done.returncode:
-            raise LinkError(f"{linker[0]} could not link the kernels:\n{done.stderr.strip()}")
+            complaint = done.stderr.decode(errors="replace").strip() or f"status {done.returncode}"
+            raise LinkError(f"{linker[0]} could not link the kernels: {complaint}")
         return manifests.sealed((folder / "library.so").read_bytes())

@@ -10,38 +10,64 @@ import atexit
 import contextlib
 import os
 import pickle
+import socket
 import subprocess
 import sys
 from typing import Any
 
-from tecore.compiler.request import CompileError
+from tecore.compiler.request import CompileError, compiler_digest
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from tecore.compiler.worker import serve; serve()"
-_idle: list[subprocess.Popen[bytes]] = []
+# The parent decides what Ctrl-C means.
+_START = """\
+import signal, sys
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+sys.path[:] = sys.argv[2:]
+from tecore.compiler.worker import serve
+serve(sys.argv[1])
+"""
+
+
+class _Worker:
+    def __init__(self) -> None:
+        command = [sys.executable, "-c", _START, compiler_digest(), *map(os.path.abspath, sys.path)]
+        # Answers come back on its standard input, where nothing that it prints can mix with them.
+        self.channel, theirs = socket.socketpair()
+        with theirs:
+            for end in self.channel, theirs:
+                end.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+            self.process = subprocess.Popen(command, stdin=theirs, stdout=subprocess.DEVNULL)
+
+    def call(self, request: bytes) -> Any:
+        self.channel.sendall(request)
+        with self.channel.makefile("rb") as answers:
+            return pickle.load(answers)
+
+    def stop(self) -> int:
+        self.process.kill()
+        self.channel.close()
+        return self.process.wait()
+
+
+_idle: list[_Worker] = []
 
 
 def run(module: str, function: str, *arguments: Any) -> Any:
     """Call a function of the compiler. Safe from several threads, each of which gets a worker."""
+    request = pickle.dumps((module, function, arguments))
     while True:
         try:
             worker, fresh = _idle.pop(), False
         except IndexError:
-            command = [sys.executable, "-c", _START, *map(os.path.abspath, sys.path)]
-            pipe = subprocess.PIPE
-            worker, fresh = subprocess.Popen(command, stdin=pipe, stdout=pipe), True
-        assert worker.stdin is not None
-        assert worker.stdout is not None
+            worker, fresh = _Worker(), True
         try:
-            pickle.dump((module, function, arguments), worker.stdin)
-            worker.stdin.flush()
-            answer = pickle.load(worker.stdout)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-            status = _stop(worker)
+            answer = worker.call(request)
+        except (EOFError, ConnectionError, pickle.UnpicklingError):
+            status = worker.stop()
             if fresh:
                 raise CompileError(f"the compiler's process ended with status {status}") from None
             continue  # it had timed out
         except BaseException:
-            _stop(worker)
+            worker.stop()
             raise
         _idle.append(worker)
         if isinstance(answer, CompileError):
@@ -49,17 +75,19 @@ def run(module: str, function: str, *arguments: Any) -> Any:
         return answer
 
 
-def _stop(worker: subprocess.Popen[bytes]) -> int:
-    worker.kill()
-    with contextlib.suppress(OSError), worker:
-        pass
-    return worker.wait()
-
-
 @atexit.register
 def stop_workers() -> None:
+    with contextlib.suppress(IndexError):
+        while True:
+            _idle.pop().stop()
+
+
+def _disown_workers() -> None:
+    """A forked child starts workers of its own."""
     while _idle:
-        _stop(_idle.pop())
+        worker = _idle.pop()
+        worker.channel.close()
+        worker.process.poll()  # not our child, so it counts as ended
 
 
-os.register_at_fork(after_in_child=_idle.clear)
+os.register_at_fork(after_in_child=_disown_workers)

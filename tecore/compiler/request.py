@@ -17,7 +17,7 @@ TVM_FFI_VERSION = "0.1.14.post1"
 
 _PACKAGE = Path(__file__).parent.parent
 _SOURCE_FOLDERS = ("compiler", "compute", "intrinsics", "ir", "schedules")
-_SOURCE_FILES = ("abi.py", "spec.py", "target.py")
+_SOURCE_FILES = ("abi.py", "spec.py", "target.py", "runtime/elf.py", "runtime/manifest.py")
 
 
 class CompileError(RuntimeError):
@@ -52,18 +52,21 @@ class Request:
 
 def digest(*parts: object) -> str:
     """A name for something built from `parts` by exactly this compiler."""
-    described = json.dumps([_compiler_digest(), *parts], sort_keys=True)
+    described = json.dumps([compiler_digest(), *parts], sort_keys=True)
     return hashlib.sha256(described.encode()).hexdigest()[:24]
 
 
+def source_files() -> list[Path]:
+    """All of tecore that shapes a binary."""
+    found = (path for folder in _SOURCE_FOLDERS for path in (_PACKAGE / folder).rglob("*"))
+    # An editor's lock files, such as `.#matmul.py`, are not source and cannot be read.
+    sources = (path for path in found if path.suffix in (".py", ".ll") and path.name[0] != ".")
+    return sorted([*sources, *(_PACKAGE / name for name in _SOURCE_FILES)])
+
+
 @functools.cache
-def _compiler_digest() -> str:
-    files = [_PACKAGE / name for name in _SOURCE_FILES]
-    for folder in _SOURCE_FOLDERS:
-        files += sorted(
-            path for path in (_PACKAGE / folder).iterdir() if path.suffix in (".py", ".ll")
-        )
+def compiler_digest() -> str:
     total = hashlib.sha256(f"{__version__} {TVM_VERSION} {TVM_FFI_VERSION}".encode())
-    for path in files:
+    for path in source_files():
         total.update(path.name.encode() + path.read_bytes())
     return total.hexdigest()

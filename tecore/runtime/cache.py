@@ -12,7 +12,6 @@ import hashlib
 import os
 import re
 import stat
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,16 +20,16 @@ from tecore.target import ALL_TARGETS, Target
 
 _CHECKSUM_BYTES = 32
 _OWN_FILE = re.compile(r"\w+-[0-9a-f]{24}\.(so|obj|json)(\.lock|\.\w+\.part)?")
-_warned: list[str] = []
+_problems: dict[str, object] = {}
+_held_locks: set[int] = set()
 
 
 def root() -> Path:
     if chosen := os.environ.get("TECORE_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
-    base = os.environ.get("XDG_CACHE_HOME", "")
-    return (
-        Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache")).absolute() / "tecore"
-    )
+        return Path(os.path.expanduser(chosen)).absolute()
+    # A user without a home, as containers have, must not get a folder called "~".
+    bases = os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache"), "/.cache"
+    return Path(next(filter(os.path.isabs, bases))) / "tecore"
 
 
 def path_of(target: Target, name: str) -> Path:
@@ -38,8 +37,8 @@ def path_of(target: Target, name: str) -> Path:
 
 
 def warn_once(problem: str) -> None:
-    if not _warned:
-        _warned.append(problem)
+    mine = object()
+    if _problems.setdefault("first", mine) is mine:  # one step, so two threads cannot both win
         message = f"tecore: {problem}. Kernels still run, but every process compiles them again."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
@@ -50,6 +49,10 @@ def _is_private(folder: Path) -> bool:
     return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
+def _checksum(name: str, content: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + content).digest()
+
+
 def read(target: Target, name: str) -> bytes | None:
     path = path_of(target, name)
     try:
@@ -57,7 +60,7 @@ def read(target: Target, name: str) -> bytes | None:
     except OSError:
         return None
     content, checksum = stored[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
-    return content if hashlib.sha256(content).digest() == checksum else None
+    return content if _checksum(name, content) == checksum else None
 
 
 def fetch(target: Target, name: str, make: Callable[[], bytes]) -> bytes:
@@ -68,53 +71,76 @@ def fetch(target: Target, name: str, make: Callable[[], bytes]) -> bytes:
     with _lock(path) as usable:
         if (content := read(target, name)) is None:
             content = make()
-            try:
-                if usable:
-                    for stale in path.parent.glob(
-                        f"{name}.*.part"
-                    ):  # from a writer that was killed
-                        stale.unlink()
-                    write_atomically(path, content + hashlib.sha256(content).digest(), 0o600)
-            except OSError as error:
-                warn_once(f"the cache in {root()} cannot be written ({error.strerror})")
+            if usable:
+                _store(path, content)
     return content
+
+
+def _store(path: Path, content: bytes) -> None:
+    try:
+        for stale in path.parent.glob(f"{path.name}.*.part"):  # from a writer that was killed
+            stale.unlink(missing_ok=True)
+        write_atomically(path, content + _checksum(path.name, content), 0o600)
+    except FileNotFoundError:
+        pass  # the cache was cleared meanwhile
+    except OSError as error:
+        warn_once(f"the cache in {root()} cannot be written ({error.strerror})")
 
 
 @contextlib.contextmanager
 def _lock(path: Path) -> Iterator[bool]:
+    """Keeps out other processes and other threads. Yields whether the entry can be stored."""
+    lock = path.with_name(f"{path.name}.lock")
     try:
         root().mkdir(0o700, parents=True, exist_ok=True)
         path.parent.mkdir(0o700, exist_ok=True)
         if not _is_private(path.parent):
-            raise PermissionError(0, "other users can write to it")
-        descriptor = os.open(f"{path}.lock", os.O_CREAT | os.O_RDWR, 0o600)
+            raise PermissionError(0, f"other users can write to {path.parent}")
+        descriptor = os.open(lock, os.O_CREAT | os.O_RDWR, 0o600)
     except OSError as error:
         warn_once(f"the cache in {root()} cannot be used ({error.strerror})")
         descriptor = None
     if descriptor is None:
         yield False
         return
+    _held_locks.add(descriptor)
     try:
-        # A POSIX lock dies with its process and is not inherited by a fork. It only saves work,
-        # so a file system without locks is no obstacle.
+        # The lock only saves work, so a file system without locks is no obstacle.
         with contextlib.suppress(OSError):
-            fcntl.lockf(descriptor, fcntl.LOCK_EX)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield True
+        with contextlib.suppress(OSError):
+            lock.unlink()  # whoever waits on it will find the entry
     finally:
+        _held_locks.discard(descriptor)
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
 
 
+def _drop_inherited_locks() -> None:
+    """A lock must die with its process, and a forked child would keep it alive."""
+    while _held_locks:
+        os.close(_held_locks.pop())
+
+
+os.register_at_fork(after_in_child=_drop_inherited_locks)
+
+
 def write_atomically(path: Path, content: bytes, mode: int) -> None:
-    descriptor, partial = tempfile.mkstemp(".part", f"{path.name}.", path.parent)
+    """Afterwards `path` holds all of `content`, or what it held before. The umask applies."""
+    partial = path.with_name(f"{path.name}.{os.urandom(6).hex()}.part")
     try:
-        with open(descriptor, "wb") as file:
+        with open(os.open(partial, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode), "wb") as file:
             file.write(content)
-        os.chmod(partial, mode)
+            file.flush()
+            os.fsync(file.fileno())
         os.replace(partial, path)
-    except BaseException:
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
         with contextlib.suppress(OSError):
-            os.unlink(partial)
-        raise
+            partial.unlink()
 
 
 def _own_files() -> list[Path]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import sys
 from typing import Any, NamedTuple
 
@@ -33,6 +34,8 @@ _OPENMP = {
 _SAFE_CALL = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 2, ctypes.c_int, ctypes.c_void_p)
 _EXCHANGE_TENSOR_VIEW = 5  # the word of DLPackExchangeAPI that fills a DLTensor in place
 
+# Libraries point at these two for ever. Spare words stay zero for those from later releases.
+_record = np.zeros(4 * len(Host), np.int64)
 _numpy_types = np.zeros(abi.NUMPY_TYPE_SLOTS, np.int32)
 
 
@@ -49,8 +52,7 @@ def address_of(function: Any) -> int:
 
 @functools.cache
 def _words() -> np.ndarray:
-    # Spare words stay zero for libraries from later releases.
-    words = np.zeros(4 * len(Host), np.int64)
+    words = _record
     for word, name in _PYTHON.items():
         words[word] = address_of(ctypes.pythonapi[name])
     # Python 3.10 has it only as an inline function; this one takes the same arguments.
@@ -68,8 +70,14 @@ def _words() -> np.ndarray:
         for word, name in _OPENMP.items():
             words[word] = address_of(openmp[name])
     else:
-        words[Host.THREADS] = words[Host.THREADS] or words[Host.THREAD_LIMIT]
+        words[Host.THREADS] = words[Host.THREAD_LIMIT] = words[Host.THREADS] or threads.limit()
+        os.register_at_fork(after_in_child=_leave_tvm_pool)
     return words
+
+
+def _leave_tvm_pool() -> None:
+    """TVM's pool would wait for ever on threads that a forked child does not have."""
+    _record[Host.THREADS] = _record[Host.THREAD_LIMIT] = 1
 
 
 def attach(entry: tuple[int, int]) -> Support:
@@ -103,8 +111,10 @@ def meet_torch() -> None:
 def set_num_threads(count: int | None) -> None:
     """Run kernels on at most `count` threads. None goes back to the default."""
     words = _words()
-    default = threads.from_environment() or (0 if threads.openmp() else threads.limit())
-    words[Host.THREADS] = default if count is None else threads.checked(count, "count")
+    wanted = threads.from_environment() if count is None else threads.checked(count, "count")
+    if threads.openmp() is None:  # TVM's pool cannot grow
+        wanted = min(wanted or threads.MAX_THREADS, words[Host.THREAD_LIMIT])
+    words[Host.THREADS] = wanted
 
 
 def get_num_threads() -> int:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-import hashlib
+import functools
 import os
 import tempfile
 from collections.abc import Callable
@@ -16,8 +17,6 @@ from tecore.spec import Spec
 from tecore.target import Target, host_target
 
 Entry = tuple[int, int]  # a tvm-ffi function's address, and the handle that it takes
-
-_opened: dict[str, bytes] = {}  # what each path held when it was first opened
 
 
 class Library:
@@ -55,8 +54,13 @@ def lacking(target: Target) -> str:
     return f"this CPU lacks {', '.join(missing)}" if missing else ""
 
 
-def open_library(path: Path | None, data: bytes) -> Library:
-    """Load the library at `path`, whose bytes are `data`. Without a path, it is loaded from memory."""
+def open_library(path: Path | None, data: bytes, *, in_place: bool = False) -> Library:
+    """Load the library whose bytes are `data`, and which came from `path`.
+
+    A private copy is run, unless `in_place` promises that the path will never hold other code.
+    Given a path that it has seen, the dynamic loader returns the old code, and a file that is
+    overwritten while it is mapped kills the process.
+    """
     manifest = manifests.read(data, str(path))
     if reason := lacking(manifest.target):
         raise LibraryError(
@@ -64,12 +68,15 @@ def open_library(path: Path | None, data: bytes) -> Library:
         )
     runtime = tvm_libraries.runtime()
     try:
-        code = _dlopen(path, data)
+        code = _dlopen(path, data, in_place)
     except OSError as error:
         raise LibraryError(f"{path} could not be loaded: {error}") from None
 
     def entry(symbol: str) -> Entry:
-        return host.address_of(code[f"__tvm_ffi_{symbol}"]), 0
+        try:
+            return host.address_of(code[f"__tvm_ffi_{symbol}"]), 0
+        except AttributeError:
+            raise LibraryError(f"{path} is damaged: it has no function {symbol}") from None
 
     support = host.attach(entry("tecore_attach"))
     # TVM's code reaches its runtime through these pointers, which a loader fills in.
@@ -80,16 +87,18 @@ def open_library(path: Path | None, data: bytes) -> Library:
     return Library(path, manifest, support, entry)
 
 
-def _dlopen(path: Path | None, data: bytes) -> ctypes.CDLL:
-    # The dynamic loader goes by name: given a path that it has seen, it returns the old code.
-    checksum = hashlib.sha256(data).digest()
-    if path is not None and _opened.setdefault(str(path.absolute()), checksum) == checksum:
-        try:
-            return ctypes.CDLL(str(path.absolute()))
-        except OSError:
-            pass  # a noexec mount, or another process cleared the cache just now
-    if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):
-        descriptor = os.memfd_create("tecore")  # stays open, so that its name stays unique
+def _dlopen(path: Path | None, data: bytes, in_place: bool) -> ctypes.CDLL:
+    if path is not None and in_place:
+        with contextlib.suppress(OSError):  # a noexec mount, or the cache was cleared just now
+            return ctypes.CDLL(str(path))
+    return _dlopen_copy(path.name if path else "tecore", data)
+
+
+@functools.cache
+def _dlopen_copy(name: str, data: bytes) -> ctypes.CDLL:
+    # A sandbox may lack /proc, or forbid running memory files.
+    with contextlib.suppress(AttributeError, OSError):
+        descriptor = os.memfd_create(name)  # stays open, so that its path stays unique
         with open(descriptor, "wb", closefd=False) as file:
             file.write(data)
         return ctypes.CDLL(f"/proc/self/fd/{descriptor}")

@@ -20,7 +20,6 @@ SECTION = ".tecore.manifest"
 FORMAT_VERSION = 1
 
 _UNSEALED = b"0" * 64
-_SEALED_SECTIONS = (".text", ".rodata", SECTION)  # `strip` and `patchelf` leave these alone
 _SEAL_AT = len(b'{"sha256": "')
 
 
@@ -103,7 +102,7 @@ class Manifest:
         if (version := _field(stored, "format_version", int)) != FORMAT_VERSION:
             raise ValueError(
                 f"its format version is {version}, and this tecore reads version "
-                f"{FORMAT_VERSION}; upgrade tecore"
+                f"{FORMAT_VERSION}; upgrade tecore, or build the library again"
             )
         features = frozenset(map(str, _field(stored, "required_features", list)))
         return cls(
@@ -120,13 +119,18 @@ def _field(record: Any, name: str, kind: type) -> Any:
     return record[name]
 
 
-def _seal(data: bytes, sections: dict[str, slice]) -> tuple[slice, bytes]:
-    """Where the checksum belongs, and what it should be."""
-    start = sections[SECTION].start + _SEAL_AT
+def _seal(data: bytes, sections: dict[str, elf.Section]) -> tuple[slice, bytes]:
+    """Where the checksum belongs, and what it should be.
+
+    It covers every section that is loaded, in order of name, and so nothing that `strip` changes.
+    """
+    start = sections[SECTION].span.start + _SEAL_AT
     place = slice(start, start + len(_UNSEALED))
-    blank = data[: place.start] + _UNSEALED + data[place.stop :]
-    covered = b"".join(blank[sections[name]] for name in _SEALED_SECTIONS if name in sections)
-    return place, hashlib.sha256(covered).hexdigest().encode()
+    blank = memoryview(data[: place.start] + _UNSEALED + data[place.stop :])
+    covered = [blank[sections[name].span] for name in sorted(sections) if sections[name].loaded]
+    if sum(map(len, covered)) > len(data):
+        raise ValueError("it is damaged: its sections overlap")
+    return place, hashlib.sha256(b"".join(covered)).hexdigest().encode()
 
 
 def sealed(data: bytes) -> bytes:
@@ -151,13 +155,13 @@ def read(data: bytes, name: str) -> Manifest:
         if SECTION not in sections:
             raise ValueError("it has no manifest, so tecore did not build it")
         try:
-            stored = json.loads(data[sections[SECTION]])
+            stored = json.loads(data[sections[SECTION].span])
         except (ValueError, RecursionError):
             raise ValueError("its manifest is damaged") from None
         manifest = Manifest.from_json(stored)
         place, checksum = _seal(data, sections)
         if data[place] != checksum or arch != manifest.target.arch:
-            raise ValueError("it is damaged: its checksum does not match")
+            raise ValueError("it is damaged or was edited: its checksum does not match")
     except ValueError as error:
         raise LibraryError(f"{name} is not a usable tecore library: {error}") from None
     return manifest

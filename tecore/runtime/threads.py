@@ -38,7 +38,9 @@ def openmp() -> ctypes.CDLL | None:
     except OSError:
         # TVM's own pool takes over. Left to itself it uses half the CPUs and ignores affinity.
         os.environ.setdefault("TVM_BIND_THREADS", "0")
-        os.environ.setdefault("TVM_NUM_THREADS", str(from_environment() or usable_cores()))
+        os.environ.setdefault(
+            "TVM_NUM_THREADS", str(from_environment() or _asked_of_openmp() or usable_cores())
+        )
         return None
     if hasattr(library, "omp_pause_resource_all"):
         # A forked child would wait for ever on a team whose threads it does not have.
@@ -64,6 +66,17 @@ def from_environment() -> int:
     return checked(int(text), "TECORE_NUM_THREADS") if text else 0
 
 
+def _asked_of_openmp() -> int:
+    """The outermost level of OMP_NUM_THREADS, or 0 if it is unset or OpenMP would ignore it."""
+    text = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(int(text), MAX_THREADS) if text.isascii() and text.isdigit() else 0
+
+
 def limit() -> int:
-    """OpenMP's own default does not know of CPU quotas; a number that the user set stands."""
-    return MAX_THREADS if os.environ.get("OMP_NUM_THREADS") else min(usable_cores(), MAX_THREADS)
+    """The most threads to use when tecore was given no number."""
+    library, asked = openmp(), _asked_of_openmp()
+    if library is None:
+        return asked or min(usable_cores(), MAX_THREADS)
+    # OpenMP's default does not know of CPU quotas, but what the user told it stands. Once it binds
+    # threads, this one's affinity is a single core and says nothing of the process's.
+    return MAX_THREADS if asked or library.omp_get_proc_bind() else min(usable_cores(), MAX_THREADS)
