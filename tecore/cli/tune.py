@@ -1,0 +1,220 @@
+"""Search for faster kernel configs on this CPU or a remote one, and log the winners."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import math
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tecore import builds
+from tecore.cli.bench import _new_file, _positive
+from tecore.models import read_model
+from tecore.progress import Progress
+from tecore.runtime import arrays, threads, tune_logs
+from tecore.spec import ROW_OPS
+from tecore.target import parse_target
+
+if TYPE_CHECKING:
+    from tecore.tuning.log import Outcome
+    from tecore.tuning.machine import Address
+    from tecore.tuning.tasks import Task
+    from tecore.tuning.tuner import Tuner
+
+_OPS = ("linear", "quant_linear", "attention", *ROW_OPS)
+_USUAL_BUDGET = 120
+_SIZES = {
+    "n": "a matmul's outputs",
+    "k": "a matmul's inputs",
+    "heads": "attention's query heads (default: 32)",
+    "kv_heads": "attention's KV heads (default: 8, or all if that does not divide them)",
+    "head_dim": "the head size (default: 128)",
+    "hidden": "the row length of the other ops (default: 4096)",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("what to tune").add_argument
+    add("--model", help="a preset, Hugging Face name, folder or config.json")
+    add("--op", help=f"one of {', '.join(_OPS)}; with --model, only that op of the model")
+    for name, meaning in _SIZES.items():
+        add(f"--{name.replace('_', '-')}", type=_positive, metavar="N", help=meaning)
+    add("--dtype", help="of the activations (default: the model's, or bfloat16)")
+    add("--int8", action="store_true", help="tune the W8A8 kernels")
+    add(
+        "--tokens",
+        nargs="+",
+        type=_positive,
+        default=[1, 16, 512],
+        metavar="N",
+        help="tokens in a step; up to 32 are decodes, more are a prefill (default: 1 16 512)",
+    )
+    add = parser.add_argument_group("where").add_argument
+    add("--target", help="a target name or TVM string (default: the best that the CPU runs)")
+    add("--threads", type=_positive, metavar="N", help="default: as many as kernels would use")
+    add("--rpc", type=_endpoint, metavar="HOST:PORT", help="measure on this TVM RPC server")
+    add(
+        "--tracker", type=_endpoint, metavar="HOST:PORT", help="measure on a server of this tracker"
+    )
+    add("--key", default="", help="the key that the servers were started with")
+    add = parser.add_argument_group("the search").add_argument
+    add("--budget", type=_seconds, metavar="SECONDS", help="in all (default: 120, unless --trials)")
+    add("--trials", type=_positive, metavar="N", help="at most this many for each kernel")
+    add("--seed", type=int, default=0, help="for the order of trials (default: 0)")
+    add("--start", nargs="+", type=_knob, default=[], metavar="KNOB=VALUE", help="start from these")
+    add = parser.add_argument_group("output").add_argument
+    add("--log", metavar="FILE", help="default: the user's log, which every later process reads")
+    add("--report", type=_new_file, metavar="FILE.html", help="draw the log; alone, tune nothing")
+
+
+def run(args: argparse.Namespace) -> int:
+    from tecore.tuning import log, report
+
+    path = Path(args.log).expanduser() if args.log else tune_logs.user_log()
+    if args.report and args.report.resolve() == path.resolve():
+        raise ValueError(f"the report would overwrite the log {path}")
+    if not (args.model or args.op or args.report):
+        raise ValueError("nothing to tune: give --model, or --op with its sizes")
+    status = _tune(args, path) if args.model or args.op else 0
+    if args.report:
+        if not (outcomes := log.outcomes(tune_logs.read(path) if path.exists() else [])):
+            raise ValueError(f"there is no search to draw in {path}; tune first, or give --log")
+        args.report.write_text(report.html(outcomes), encoding="utf-8", errors="replace")
+        print(f"Drew {args.report}")
+    return status
+
+
+def _tune(args: argparse.Namespace, path: Path) -> int:
+    from tecore.tuning import log
+    from tecore.tuning.machine import Machine
+    from tecore.tuning.tuner import Options, Tuner
+
+    began, tasks = time.monotonic(), _tasks(args)
+    budget = args.budget or (math.inf if args.trials else _USUAL_BUDGET)
+    options = Options(path, began + budget, args.trials, args.seed, dict(args.start))
+    target = parse_target(args.target) if args.target else None
+    count = args.threads and threads.checked(args.threads, "--threads")
+    timed = budget < math.inf
+    progress = Progress("Tuning", math.ceil(budget) if timed else args.trials * len(tasks))
+
+    def advance(note: str, trials: int) -> None:
+        steps = int(time.monotonic() - began) - progress.done if timed else trials
+        progress.advance(note, min(steps, progress.total - progress.done))
+
+    with Machine(_address(args), target, count) as machine:
+        log.check_writable(path)
+        tuner = Tuner(machine, options, advance)
+        try:
+            with progress, _stopping_gently(tuner):
+                tuner.run(tasks)
+        finally:
+            _print_summary(tuner.outcomes, tasks, path)
+    return 128 + signal.SIGINT if tuner.stopping else int(tuner.failed)
+
+
+@contextlib.contextmanager
+def _stopping_gently(tuner: Tuner) -> Iterator[None]:
+    def stop(*_: object) -> None:
+        if tuner.stopping:
+            raise KeyboardInterrupt
+        tuner.stopping = True
+        os.write(2, b"\nConfirming the best so far. Press Ctrl-C again to leave that for later.\n")
+
+    before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _print_summary(outcomes: list[Outcome], tasks: list[Task], path: Path) -> None:
+    from tecore.tuning.table import table
+
+    if not outcomes:
+        return
+    print(table(outcomes))
+    done = {outcome.spec for outcome in outcomes}
+    if missed := [task.label for task in tasks if task.spec.tuned not in done]:
+        print(f"Not reached; run again to go on: {', '.join(missed)}")
+    advice = "" if path == tune_logs.user_log() else f". To use it, set TECORE_TUNE_LOGS={path}"
+    print(f"Logged in {path}{advice}")
+    sys.stdout.flush()
+
+
+def _tasks(args: argparse.Namespace) -> list[Task]:
+    from tecore.tuning import tasks
+
+    op: str = builds._ALIASES.get(args.op) or args.op or ""
+    if op and op not in _OPS:
+        raise ValueError(f"there is no op to tune called {op!r}; choose from {', '.join(_OPS)}")
+    op = "quant_linear" if op == "linear" and args.int8 else op
+    model = read_model(args.model) if args.model else None
+    dtype = arrays.float_dtype(args.dtype or (model.dtype if model else "bfloat16"), "--dtype")
+    if model:
+        _refuse_other_sizes(args, "--model")
+        int8 = "quant" in op if op else args.int8 or model.int8
+        found = tasks.of_model(model, dtype, int8, args.tokens)
+        if not (found := [task for task in found if op in ("", task.spec.op)]):
+            raise ValueError(f"{model.name} has no {op} that tecore covers")
+        return found
+    if op.endswith("linear"):
+        _refuse_other_sizes(args, op, "n", "k")
+        if not (args.n and args.k):
+            raise ValueError(f"{op} is tuned for a shape: give --n (outputs) and --k (inputs)")
+        return [tasks.matmul(dtype, args.n, args.k, op == "quant_linear", args.tokens)]
+    head_dim = args.head_dim or 128
+    if op == "attention":
+        _refuse_other_sizes(args, op, "heads", "kv_heads", "head_dim")
+        heads = args.heads or 32
+        kv_heads = args.kv_heads or (heads if heads % 8 else 8)
+        return [tasks.attention(dtype, heads, kv_heads, head_dim, args.tokens)]
+    _refuse_other_sizes(args, op, "hidden", *(["head_dim"] if op == "rotary_embedding" else []))
+    return [tasks.row_op(op, dtype, args.hidden or 4096, head_dim, args.tokens)]
+
+
+def _refuse_other_sizes(args: argparse.Namespace, subject: str, *own: str) -> None:
+    for name in _SIZES:
+        if name not in own and getattr(args, name):
+            raise ValueError(f"--{name.replace('_', '-')} does not apply to {subject}")
+
+
+def _address(args: argparse.Namespace) -> Address | None:
+    from tecore.tuning.machine import Address
+
+    if args.rpc and args.tracker:
+        raise ValueError("give --rpc or --tracker, not both")
+    if args.tracker and not args.key:
+        raise ValueError("--tracker needs the --key that its servers were started with")
+    if not (endpoint := args.rpc or args.tracker):
+        if args.key:
+            raise ValueError("--key needs --tracker or --rpc")
+        return None
+    return Address(endpoint[0], endpoint[1], args.key, tracker=bool(args.tracker))
+
+
+def _endpoint(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 1 << 16:
+        raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT")
+    return host.strip("[]"), int(port)
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+
+
+def _knob(text: str) -> tuple[str, int | str]:
+    name, _, value = text.partition("=")
+    if not name or not value:
+        raise argparse.ArgumentTypeError(f"{text!r} is not KNOB=VALUE")
+    return name, int(value) if value.isdecimal() else value

@@ -1,0 +1,137 @@
+"""Where kernels run: the little that measuring needs of a machine, and this machine's version."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tecore import dispatch
+from tecore.bench import suite
+from tecore.bench.workloads import data
+from tecore.cpu import has_amx
+from tecore.runtime import host, tune_logs
+from tecore.runtime.dnnl_library import OneDnnUnavailable
+from tecore.runtime.dnnl_matmul import DnnlMatmul
+from tecore.runtime.kernel import Kernel
+from tecore.runtime.library import lacking, open_library
+from tecore.target import Target
+from tecore.tuning.candidates import Built
+
+Arguments = Mapping[str, Any]  # by parameter name; an optional array may be left out
+Timer = Callable[[int], float]  # makes that many calls, and returns the seconds of one
+
+USUAL_L2_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Identity:
+    cpu: str
+    target: Target
+    threads: int
+    l2_bytes: int
+    cold_bytes: int  # this much data overflows every cache
+
+
+class Device(ABC):
+    identity: Identity
+
+    @abstractmethod
+    def put(self, array: np.ndarray) -> Any:
+        """A copy of the array that kernels can take."""
+
+    @abstractmethod
+    def overwrite(self, held: Any, array: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def get(self, held: Any) -> np.ndarray: ...
+
+    @abstractmethod
+    def clone(self, held: Any) -> Any: ...
+
+    @abstractmethod
+    def call(self, kernel: Built, arguments: Arguments) -> None: ...
+
+    @abstractmethod
+    def timer(self, kernel: Built, sets: Sequence[Arguments], turn: Any) -> Timer:
+        """Each call takes the next of `sets`. Timers of the same data share the counter `turn`."""
+
+    def backends(self, dtype: str) -> tuple[str, ...]:
+        """Those that can be timed for weights of `dtype`. The first is what "auto" means."""
+        return ("te",)
+
+
+def in_order(kernel: Built, arguments: Arguments) -> list[Any]:
+    return [arguments.get(parameter["name"]) for parameter in kernel.record.parameters]
+
+
+def local_timer(runs: Sequence[Callable[[], Any]], turn: np.ndarray) -> Timer:
+    def timer(count: int) -> float:
+        first = int(turn[0])
+        turn[0] += count
+        calls = [runs[index % len(runs)] for index in range(first, first + count)]
+        start = time.perf_counter()
+        for call in calls:
+            call()
+        return (time.perf_counter() - start) / count
+
+    return timer
+
+
+class LocalDevice(Device):
+    def __init__(self, target: Target | None, threads: int | None) -> None:
+        target = target or dispatch.default_target()
+        if reason := lacking(target):
+            raise ValueError(
+                f"kernels for {target.name} cannot be timed here: {reason}. "
+                "Tune on a machine that runs them, or reach one with --rpc"
+            )
+        host.set_num_threads(threads)
+        sizes = _l2_bytes(), suite.cold_bytes()
+        self.identity = Identity(tune_logs.cpu_model(), target, host.get_num_threads(), *sizes)
+        self._functions: dict[str, Callable[..., None]] = {}
+
+    def put(self, array: np.ndarray) -> np.ndarray:
+        return data.copy(array)
+
+    def clone(self, held: np.ndarray) -> np.ndarray:
+        return data.copy(held)
+
+    def overwrite(self, held: np.ndarray, array: np.ndarray) -> None:
+        held[...] = array
+
+    def get(self, held: np.ndarray) -> np.ndarray:
+        return held
+
+    def call(self, kernel: Built, arguments: Arguments) -> None:
+        self._bound(kernel, arguments)()
+
+    def timer(self, kernel: Built, sets: Sequence[Arguments], turn: np.ndarray) -> Timer:
+        return local_timer([self._bound(kernel, arguments) for arguments in sets], turn)
+
+    def backends(self, dtype: str) -> tuple[str, ...]:
+        try:
+            DnnlMatmul(np.zeros((64, 64), dtype), 1)
+        except OneDnnUnavailable:
+            return ("te",)
+        return ("onednn", "te") if has_amx() and dtype in ("bfloat16", "int8") else ("te", "onednn")
+
+    def _bound(self, kernel: Built, arguments: Arguments) -> Callable[[], None]:
+        if kernel.name not in self._functions:
+            library = open_library(None, kernel.library)
+            self._functions[kernel.name] = Kernel(library, kernel.record, "loaded").caller()
+        return partial(self._functions[kernel.name], *in_order(kernel, arguments))
+
+
+def _l2_bytes() -> int:
+    try:
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        return int(size.strip().removesuffix("K")) << 10
+    except (OSError, ValueError):
+        return USUAL_L2_BYTES

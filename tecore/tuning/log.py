@@ -1,0 +1,163 @@
+"""The outcome of one search, as a line of a tuning log."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import math
+import os
+import warnings
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tecore._version import __version__
+from tecore.compiler.request import TVM_FFI_VERSION, TVM_VERSION
+from tecore.runtime.tune_logs import FORMAT_VERSION, Record
+from tecore.spec import Config, Spec
+
+VERSIONS = {"tecore": __version__, "tvm": TVM_VERSION, "tvm_ffi": TVM_FFI_VERSION}
+
+
+@dataclass(frozen=True)
+class Trial:
+    changes: Config  # from the default
+    speedup: float = 0.0  # over the default; 0 if it failed
+    accepted: bool = False  # it became the best so far
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Result:
+    """One case in the final contest."""
+
+    tokens: int
+    guard: bool
+    flops: int
+    bytes: int
+    default_seconds: float
+    tuned_seconds: float
+
+
+@dataclass
+class Outcome:
+    spec: Spec
+    target: str
+    cpu: str
+    threads: int
+    label: str
+    tokens: list[int]
+    default: Config
+    best: Config  # of the search, where the next one goes on
+    config: Config | None = None  # what the final contest chose
+    seconds: float = 0.0
+    ops_per_second: float = 0.0
+    bytes_per_second: float = 0.0
+    results: list[Result] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
+
+    @property
+    def machine(self) -> tuple[str, str, int]:
+        return self.cpu, self.target, self.threads
+
+    @property
+    def speedup(self) -> float:
+        logs = [math.log(r.default_seconds / r.tuned_seconds) for r in self.results if not r.guard]
+        return math.exp(sum(logs) / max(len(logs), 1))
+
+    def share_of_peak(self, result: Result) -> tuple[float, str]:
+        """Of whichever limit is nearer, and its name."""
+        computing = result.flops / self.ops_per_second if result.flops else 0
+        moving = result.bytes / self.bytes_per_second
+        limit = "compute" if computing > moving else "memory"
+        return max(computing, moving) / result.tuned_seconds, limit
+
+    def to_json(self) -> dict[str, Any]:
+        search = asdict(self)
+        search["spec"]["sizes"] = dict(self.spec.sizes)
+        search["trials"] = [{k: v for k, v in each.items() if v} for each in search["trials"]]
+        stamp = {name: search.pop(name) for name in ("spec", "target", "cpu", "threads", "config")}
+        return {"version": FORMAT_VERSION, **stamp, "versions": VERSIONS, "search": search}
+
+    @classmethod
+    def from_record(cls, record: Record) -> Outcome:
+        search = record.fields["search"]
+        results = [
+            Result(
+                *(_typed(each["tokens"], int), bool(each["guard"])),
+                *(_number(each["flops"], 0), _number(each["bytes"])),
+                *(_number(each["default_seconds"]), _number(each["tuned_seconds"])),
+            )
+            for each in search["results"]
+        ]
+        trials = [
+            Trial(
+                *(_config(each.get("changes", {})), _number(each.get("speedup", 0), 0)),
+                *(bool(each.get("accepted")), _typed(each.get("error", ""), str)),
+            )
+            for each in search["trials"]
+        ]
+        return cls(
+            *(record.spec, record.target, record.cpu, record.threads),
+            _typed(search["label"], str),
+            [_typed(count, int) for count in search["tokens"]],
+            *(_config(search["default"]), _config(search["best"]), record.config),
+            _number(search["seconds"], 0),
+            _number(search["ops_per_second"], 1 if any(r.flops for r in results) else 0),
+            _number(search["bytes_per_second"], 1 if results else 0),
+            results,
+            trials,
+        )
+
+
+def _typed(value: Any, *kinds: type) -> Any:
+    if type(value) not in kinds:
+        raise ValueError
+    return value
+
+
+def _number(value: Any, least: float = 1e-12) -> Any:
+    if not least <= _typed(value, int, float) < 1e24:
+        raise ValueError
+    return value
+
+
+def _config(value: Any) -> Config:
+    return {name: _typed(each, int, str) for name, each in value.items()}
+
+
+def outcomes(records: Iterable[Record]) -> list[Outcome]:
+    """Of the records that say how they were found; one written by hand need not."""
+    found = []
+    for record in records:
+        try:
+            if "search" in record.fields:
+                found.append(Outcome.from_record(record))
+        except (AttributeError, KeyError, TypeError, ValueError):
+            notice = f"tecore: skipped the damaged measurements of {record.source}"
+            warnings.warn(notice, stacklevel=1)
+    return found
+
+
+def check_writable(path: Path) -> None:
+    """Fail now and not after a search, and never add lines to a file of another kind."""
+    if path.exists() and not path.is_file():
+        raise ValueError(f"the log {path} is not a regular file")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "a+b") as file:
+        file.seek(0)
+        if file.read(4).startswith((b"\xff\xfe", b"\xfe\xff", b"\x7fELF")):
+            raise ValueError(f"the log {path} is not UTF-8 text, so records cannot be added to it")
+
+
+def append(path: Path, outcome: Outcome) -> None:
+    line = json.dumps(outcome.to_json(), separators=(",", ":")).encode() + b"\n"
+    descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
+    with open(descriptor, "ab") as file:
+        with contextlib.suppress(OSError):  # without locks, one appending write is still whole
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        size = os.fstat(descriptor).st_size
+        torn = size and os.pread(descriptor, 1, size - 1) != b"\n"
+        file.write(b"\n" + line if torn else line)

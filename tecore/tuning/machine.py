@@ -1,0 +1,187 @@
+"""The machine that is tuned for, behind a worker process that is replaced when it fails."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+from tecore.target import Target
+from tecore.tuning.candidates import Built, Candidate
+from tecore.tuning.device import Identity
+from tecore.tuning.search import Key, key_of
+from tecore.tuning.tasks import Case
+from tecore.tuning.verdict import Timings
+
+LEASE_SECONDS = 180  # of an RPC session. Any worker is replaced at half of it, to unload its code.
+CONNECT_SECONDS = 30.0
+PATIENCE_SECONDS = 10.0  # what a step may take beyond its share for the size of its work
+
+_SLOWEST_FLOPS, _SLOWEST_BYTES = 2e9, 2e7  # a second; slower than this is taken for a hang
+_MOST_CHECKS = 250  # each leaves libraries open in the worker
+_START = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from tecore.tuning.worker import serve; serve(int(sys.argv[1]))"
+)
+
+
+class TrialError(RuntimeError):
+    """A candidate was wrong, crashed or hung. The next one can run."""
+
+
+class MachineLostError(RuntimeError):
+    """No worker could be started or connected."""
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+    key: str = ""
+    tracker: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}" + (f" (key {self.key})" if self.key else "")
+
+
+@dataclass(frozen=True)
+class Rounds:
+    """Timing takes `least` rounds, and goes on to `most` while `seconds` last."""
+
+    least: int
+    most: int
+    seconds: float
+
+
+class Machine:
+    def __init__(self, address: Address | None, target: Target | None, threads: int | None) -> None:
+        self._address = address
+        self._process: subprocess.Popen[bytes] | None = None
+        self._cases: Sequence[Case] = ()
+        self._busy_until = 0.0
+        self.identity = self._start(target, threads)
+
+    def __enter__(self) -> Machine:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+
+    def backends(self, dtype: str) -> tuple[str, ...]:
+        self._revive()
+        return self._send("backends", dtype)
+
+    def probe(self, method: str, kernel: Built) -> float:
+        self._revive()
+        return self._send(method, kernel, seconds=CONNECT_SECONDS)
+
+    def use(self, cases: Sequence[Case]) -> None:
+        """Check and time on these cases from now on."""
+        if cases != self._cases:
+            self._cases, self._is_staged = cases, False
+
+    def check(self, candidate: Candidate) -> None:
+        """Compare a candidate's results with the reference. Raises TrialError."""
+        self._revive()
+        if not self._is_staged:
+            self._checked.clear()
+            self._send("stage", self._cases, seconds=self._patience(1))
+            self._is_staged = True
+        if key_of(candidate.config) not in self._checked:
+            self._checks += 1
+            self._send("check", candidate, seconds=self._patience(1))
+            self._checked.add(key_of(candidate.config))
+
+    def time(self, candidates: Sequence[Candidate], rounds: Rounds) -> list[Timings]:
+        """Time candidates in turn. None is timed before it has been checked in this worker."""
+        for candidate in candidates:
+            self.check(candidate)
+        keys = [key_of(candidate.config) for candidate in candidates]
+        seconds = rounds.seconds + self._patience(rounds.least * len(keys))
+        return self._send("time", keys, rounds, seconds=seconds)
+
+    def tidy(self, kept: Sequence[Candidate]) -> None:
+        """Free what other candidates hold. Call it between trials."""
+        if time.monotonic() - self._started > LEASE_SECONDS / 2 or self._checks > _MOST_CHECKS:
+            self._stop()
+        elif self._process is not None:
+            self._checked &= {key_of(candidate.config) for candidate in kept}
+            with contextlib.suppress(TrialError):
+                self._send("keep_only", self._checked)
+
+    def _patience(self, calls: int) -> float:
+        work = [case.workload for case in self._cases]
+        arithmetic = calls * sum(each.flops for each in work) / _SLOWEST_FLOPS
+        return PATIENCE_SECONDS + arithmetic + max(each.nbytes for each in work) / _SLOWEST_BYTES
+
+    def _revive(self) -> None:
+        if self._process is not None:
+            return
+        known = self.identity
+        if (found := self._start(known.target, known.threads)).cpu != known.cpu:
+            self._stop()
+            raise MachineLostError(f"{self._address} now gives {found.cpu}, not {known.cpu}")
+
+    def _start(self, target: Target | None, threads: int | None) -> Identity:
+        mine, theirs = socket.socketpair()
+        paths = map(os.path.abspath, sys.path)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), *paths],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                # The references' BLAS threads would spin beside the kernels.
+                env={**os.environ, "OPENBLAS_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"},
+                start_new_session=True,  # Ctrl-C is the tuner's to handle
+            )
+        self._connection = Connection(mine.detach())
+        self._checked: set[Key] = set()
+        self._checks, self._is_staged = 0, False
+        seconds = CONNECT_SECONDS + max(0.0, self._busy_until - time.monotonic())
+        try:
+            identity = self._send("connect", self._address, target, threads, seconds=seconds)
+        except TrialError as error:
+            self._stop()
+            if (problem := str(error)).startswith("ValueError: "):
+                raise MachineLostError(problem.removeprefix("ValueError: ")) from None
+            what = f"get a session from {self._address}" if self._address else "start a worker"
+            raise MachineLostError(f"cannot {what}: {problem}") from None
+        self._started = time.monotonic()
+        return identity
+
+    def _send(self, method: str, *arguments: Any, seconds: float = CONNECT_SECONDS) -> Any:
+        try:
+            self._connection.send((method, arguments))
+            if not self._connection.poll(seconds):
+                self._stop()
+                if self._address and method != "connect":  # a hung kernel holds its server
+                    self._busy_until = self._started + LEASE_SECONDS
+                raise TrialError(f"no answer in {seconds:.0f} s")
+            failure, answer = self._connection.recv()
+        except (EOFError, OSError):
+            raise TrialError(f"the worker crashed with status {self._stop(1)}") from None
+        if failure == "MismatchError":
+            raise TrialError(f"wrong result: {answer}")
+        if failure:
+            self._stop()  # its session may be gone, or its memory spoiled
+            raise TrialError(f"{failure}: {answer}")
+        return answer
+
+    def _stop(self, grace: float = 0) -> int | None:
+        process, self._process = self._process, None
+        if process is None:
+            return None
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(grace)
+        process.kill()
+        self._connection.close()
+        process.communicate()
+        return process.returncode
