@@ -22,6 +22,11 @@ class NeonUnit(VectorUnit):
             return ir.wrapper("tecore_bfcvtn", "uint16x8", value)
         return super().to_bfloat16(value, rounding, woven)
 
+    def to_int8(self, value: Expr, woven: bool) -> Expr:
+        rounded = [ir.llvm("aarch64.neon.fcvtns", "int32x4", half) for half in halves(value)]
+        narrowed = [ir.llvm("aarch64.neon.sqxtn", "int16x4", half) for half in rounded]
+        return ir.llvm("aarch64.neon.sqxtn", "int8x8", ir.concat(narrowed))
+
 
 def vector_unit(target: Target) -> NeonUnit:
     return NeonUnit(lanes=4, wrapper_files=("arm.ll",), has_bf16="bf16" in target.features)

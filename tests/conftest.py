@@ -36,6 +36,22 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "large: too big to repeat for each target or under qemu")
 
 
+def pytest_collection_modifyitems(items):
+    """TECORE_TEST_DTYPE keeps one dtype's cases with the oddest head size, to try a target fast."""
+    if dtype := os.environ.get("TECORE_TEST_DTYPE"):
+
+        def wanted(item):
+            given = getattr(getattr(item, "callspec", None), "params", {})
+            if item.path.name == "test_bfmmla.py":
+                return dtype == "bfloat16"
+            same = "dtype" in given and np.dtype(given["dtype"]).name == dtype
+            return (
+                same and given.get("dim", 40) in (40, 72, 80) and given.get("backend") != "onednn"
+            )
+
+        items[:] = filter(wanted, items)
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

@@ -9,15 +9,14 @@ DLPack's C exchange table. Whatever it does not recognise goes to a Python callb
 from __future__ import annotations
 
 import string
-import tempfile
 from pathlib import Path
 from typing import Any
 
-import tvm_ffi
 from tvm import tirx
 
 from tecore import abi, ir
 from tecore.abi import Binding, Host, Kind
+from tecore.compiler import llvm_text
 from tecore.compiler.lowering import generate_code, new_module, object_code
 from tecore.ir import Expr, Pointer
 from tecore.target import Target
@@ -139,10 +138,7 @@ def support_module(target: Target) -> Any:
     _define_bridge(module)
     bridge = generate_code(module, target).inspect_source("ll")
     launcher = string.Template((Path(__file__).parent / "launcher.ll").read_text())
-    with tempfile.TemporaryDirectory(prefix="tecore-") as folder:
-        path = Path(folder) / "support.ll"
-        path.write_text(bridge + launcher.substitute({word.name: word.value for word in Host}))
-        return tvm_ffi.load_module(str(path))
+    return llvm_text.load(bridge + launcher.substitute({word.name: word.value for word in Host}))
 
 
 def compile_support(target: Target) -> tuple[dict[str, Any], bytes]:

@@ -112,5 +112,5 @@ def _definition_text(definition: Any) -> str:
         tensor = pending.pop()
         if isinstance(tensor.op, te.PlaceholderOp):
             inputs[tensor.op] = tensor
-        pending += tensor.op.input_tensors
+        pending.extend(tensor.op.input_tensors)
     return str(te.create_prim_func([*inputs.values(), *definition]).script())

@@ -1,0 +1,93 @@
+"""What is emitted for each target. Other tests execute it."""
+
+import functools
+
+import pytest
+
+import assembly
+from emulators import require
+from tecore.cli import main
+
+BF16 = "bfloat16"
+ARM = "llvm -mattr=+bf16,+i8mm"
+listing = functools.cache(assembly.of)
+
+# target, op, its full register tiles, the instruction, and how many of it one step takes
+TILES = [
+    ("avx512-bf16", "linear", ["gemm_6x64"], "vdpbf16ps", 24),
+    ("avx512-bf16", "attention", ["qk_6x64", "pv_6x64"], "vdpbf16ps", 24),
+    ("avx512-bf16", "quant_linear", ["gemm_6x64"], "vpdpbusd", 24),
+    ("avx512", "scaled_mm", ["gemm_6x64"], "vpmaddwd", 24),
+    ("avx512", "linear", ["gemm_6x64"], "vfmadd", 24),
+    ("avx2-vnni", "scaled_mm", ["gemm_6x16"], "vpdpbusd", 12),
+    ("avx2", "linear", ["gemm_6x16"], "vfmadd", 12),
+    ("avx2", "attention", ["qk_6x16", "pv_6x16"], "vfmadd", 12),
+    ("llvm -mattr=+bf16", "linear", ["gemm_8x8"], "bfmmla", 16),
+    ("llvm -mattr=+bf16", "attention", ["qk_8x8", "pv_8x8"], "bfmmla", 16),
+    (ARM, "scaled_mm", ["gemm_8x8"], "smmla", 16),
+    ("neon-dot", "scaled_mm", ["gemm_5x16"], "sdot", 20),
+    ("neon", "scaled_mm", ["gemm_5x16"], "smlal", 40),
+    ("neon", "linear", ["gemm_5x16"], "fmla", 20),
+]
+
+
+def loops(target, op, names, instruction):
+    lines = listing(op, BF16, target)
+    return [assembly.hottest_loop(assembly.function(lines, name), instruction) for name in names]
+
+
+@pytest.mark.parametrize(("target", "op", "names", "instruction", "per_step"), TILES)
+def test_inner_loops_use_the_instruction_and_do_not_spill(target, op, names, instruction, per_step):
+    for loop in loops(target, op, names, instruction):
+        steps, left_over = divmod(assembly.count(loop, instruction), per_step)
+        assert steps >= 1
+        assert left_over == 0
+        assert assembly.vector_spills(loop) == []
+
+
+@pytest.mark.parametrize("tile", [tile[:4] for tile in TILES if tile[3].endswith("mmla")], ids=str)
+def test_matrix_loops_are_modelled_near_peak_on_neoverse_v2(tile):
+    for loop in loops(*tile):
+        cycles = assembly.modelled_cycles(require("llvm-mca"), loop, "neoverse-v2")
+        assert assembly.count(loop, tile[3]) / cycles >= 0.9 * 4  # four pipes
+
+
+@pytest.mark.parametrize(
+    ("target", "op", "instruction"),
+    [
+        ("avx512-bf16", "rms_norm", "vcvtne2ps2bf16"),
+        ("avx512-bf16", "rms_norm", "vmovnt"),
+        ("avx512-bf16", "attention", "vcvtne2ps2bf16"),
+        ("llvm -mattr=+bf16", "rms_norm", "bfcvtn"),
+        ("llvm -mattr=+bf16", "attention", "bfcvtn"),
+        ("llvm -mattr=+bf16", "gemm_rowpairs_x8", "bfmmla"),
+        ("neon", "dynamic_quant", "sqxtn"),
+        ("generic-x86", "dynamic_quant", "packsswb"),
+    ],
+)
+def test_conversions_are_native(target, op, instruction):
+    assert assembly.count(listing(op, BF16, target), instruction)
+
+
+@pytest.mark.parametrize(
+    ("stage", "expected"),
+    [("te", "product"), ("tir", "tecore_bfmmla"), ("llvm", "neon.bfmmla"), ("asm", "\tbfmmla")],
+)
+def test_show(stage, expected, capsys):
+    assert main(["show", "linear", "--target", "llvm -mattr=+bf16", "--stage", stage]) == 0
+    shown = capsys.readouterr().out
+    assert expected in shown
+    assert "config from default" in shown
+
+
+@pytest.mark.parametrize("op", ["rms_norm_quant", "rotary_embedding", "attention", "quant_linear"])
+def test_show_prints_definitions_that_name_no_instruction(op, capsys):
+    assert main(["show", op, "--target", "avx512-bf16", "--stage", "te"]) == 0
+    definitions = capsys.readouterr().out.split("\n", 2)[2]
+    assert "T.sblock" in definitions
+    assert "tecore_" not in definitions
+
+
+def test_show_refuses_unknown_names(capsys):
+    assert main(["show", "gelu"]) == 1
+    assert "rms_norm" in capsys.readouterr().err

@@ -1,0 +1,74 @@
+"""What kernels and layers hold, measured as the resident memory of a fresh process."""
+
+import platform
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+import tecore
+
+PRELUDE = """
+import re, numpy as np, ml_dtypes, tecore
+def megabytes(field="VmRSS"):
+    return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1024
+"""
+BACKENDS = ["auto", "te", *(["onednn"] if platform.machine() == "x86_64" else [])]
+
+
+def growth(script):
+    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(script)]
+    return float(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_layer_holds_one_copy_of_its_weights(backend):
+    held = growth(f"""
+        tecore.Linear(np.ones((64, 64), "f4"), backend="{backend}")(np.ones((3, 64), "f4"))
+        before = megabytes()
+        layer = tecore.Linear(np.ones((4096, 4096), "f4"), backend="{backend}")
+        layer(np.ones((3, 4096), "f4"))
+        print(megabytes() - before)
+    """)
+    assert 64 <= held <= 1.1 * 64
+
+
+def test_int8_weights_are_held_once():
+    weight = np.ones((4096, 4096), np.int8)
+    assert weight.nbytes <= tecore.QuantLinear(weight, 1.0).nbytes <= 1.1 * weight.nbytes
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_memory_is_flat_over_row_counts_and_layers(backend):
+    grown = growth(f"""
+        w, x, y = np.ones((64, 64), "f4"), np.ones((2300, 64), "f4"), np.ones((2300, 64), "f4")
+        layer = tecore.Linear(w, backend="{backend}")
+        def work(counts):
+            for m in counts:
+                layer(x[:m], y[:m])
+                if m % 4 == 0:
+                    tecore.Linear(w, backend="{backend}")(x[:m], y[:m])
+        work(range(2300, 2000, -1))
+        before = megabytes()
+        work(range(1, 2000))
+        print(megabytes() - before)
+    """)
+    assert grown < 4
+
+
+def test_a_long_prefill_needs_little_scratch():
+    grown = growth("""
+        tokens = 32768
+        q, kv = np.ones((tokens, 2, 64), "bfloat16"), np.ones((tokens, 1, 64), "bfloat16")
+        cache, out = tecore.KVCache(tokens // 32, 1, 64), np.zeros_like(q) + q + q
+        cache.write(kv, kv, np.arange(tokens))
+        table = [range(tokens // 32)]
+        cache.attend(q[:1], cache.plan(2, [0, 1], [1], table))
+        before = megabytes()
+        cache.attend(q, cache.plan(2, [0, tokens], [tokens], table), out=out)
+        assert (out == 1).all()
+        print(megabytes("VmHWM") - before)
+    """)
+    assert grown < 64
