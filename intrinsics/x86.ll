@@ -17,19 +17,15 @@ define <32 x i16> @tecore_cvtne2ps2bf16(<32 x float> %x) {
   ret <32 x i16> %r
 }
 
-; The conversion above flushes denormals, so exact callers look for them.
-declare <16 x i1> @llvm.x86.avx512.fpclass.ps.512(<16 x float>, i32)
-define i32 @tecore_denormal_lanes(<32 x float> %x) {
-  %low = call <16 x float> @llvm.vector.extract.v16f32.v32f32(<32 x float> %x, i64 0)
-  %high = call <16 x float> @llvm.vector.extract.v16f32.v32f32(<32 x float> %x, i64 16)
-  %a = call <16 x i1> @llvm.x86.avx512.fpclass.ps.512(<16 x float> %low, i32 32)
-  %b = call <16 x i1> @llvm.x86.avx512.fpclass.ps.512(<16 x float> %high, i32 32)
-  %either = or <16 x i1> %a, %b
-  %mask = bitcast <16 x i1> %either to i16
-  %r = zext i16 %mask to i32
+declare <16 x float> @llvm.vector.extract.v16f32.v32f32(<32 x float>, i64)
+
+; The conversion flushes denormals, so callers that must keep them look for zeros in its result.
+define i32 @tecore_zero_lanes(<32 x i16> %x) {
+  %magnitude = and <32 x i16> %x, splat (i16 32767)
+  %zero = icmp eq <32 x i16> %magnitude, zeroinitializer
+  %r = bitcast <32 x i1> %zero to i32
   ret i32 %r
 }
-declare <16 x float> @llvm.vector.extract.v16f32.v32f32(<32 x float>, i64)
 
 declare <16 x i32> @llvm.x86.avx512.mask.cvtps2dq.512(<16 x float>, <16 x i32>, i16, i32)
 define <16 x i32> @tecore_cvtps2dq(<16 x float> %x) {
@@ -79,7 +75,7 @@ define <16 x i32> @tecore_pmaddwd16(<16 x i32> %acc, <16 x i32> %a, <32 x i16> %
   ret <16 x i32> %r
 }
 
-; Volatile, or LLVM merges each with the plain store in the other branch and drops the hint.
+; Volatile, so that LLVM never merges one with a plain store and drops the hint.
 define i32 @tecore_stream4(i64 %address, <4 x i32> %value) {
   %p = inttoptr i64 %address to ptr
   store volatile <4 x i32> %value, ptr %p, align 16, !nontemporal !0

@@ -59,8 +59,8 @@ class X86Unit(VectorUnit):
         if woven:
             narrowed.set(unweave(narrowed.get()))
         if rounding is not Rounding.MAY_FLUSH:
-            with ir.when(ir.wrapper("tecore_denormal_lanes", "uint32", value) != 0):
-                narrowed.set(super().to_bfloat16(value, Rounding.ANY_INPUT, woven))
+            with ir.when(ir.wrapper("tecore_zero_lanes", "uint32", narrowed.get()) != 0, rare=True):
+                narrowed.set(super().to_bfloat16(value, rounding, woven))
         return narrowed.get()
 
     def to_int8(self, value: Expr, woven: bool) -> Expr:

@@ -80,7 +80,7 @@ class _Attention:
         ) as call:
             self.call: Arguments = call
             items, partial_rows, work = self._check()
-            # Softmax applies a plain positive scale for free. Anything else takes a pass of its own.
+            # Softmax applies a plain positive scale for free. Anything else takes its own pass.
             plain = tirx.all(call.scale > 1e-20, call.softcap == 0.0)
             adjusted = ir.let(tirx.any(tirx.Not(plain), call.alibi_slopes.present))
             self.factor = ir.let(ir.select(adjusted, LOG2_E, call.scale * LOG2_E))

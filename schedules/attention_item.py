@@ -257,7 +257,7 @@ class ItemSchedule:
         head = ir.Cell(item.top + strip.top - query.get() * self.group)
         with ir.loop(rows) as row:
             scores, token = (self.scores + row * self.score_stride).fixed(), query.get()
-            with ir.when(self.adjusted):
+            with ir.when(self.adjusted, rare=True):
                 distance = first_key - item.request.position(token)
                 self._adjust(scores, length, item.kv_head * self.group + head.get(), distance)
             low, high = item.request.visible(token, token)

@@ -97,7 +97,8 @@ class _Int8Form(Form):
         for given in ir.switch(call.bias.present):
             schedule = self._schedule(width)
             rows = acc, columns + packing.SCALE * stride, sums, self._azp_adj + first
-            y = matmul.dequantise(*map(schedule.input, rows), scale, *zero_point)
+            product, weight_scale, column_sum, azp_adj = map(schedule.input, rows)
+            y = matmul.dequantise(product, weight_scale, column_sum, azp_adj, scale, *zero_point)
             bias = call.bias.data + first if given else columns + packing.BIAS * stride
             y = matmul.add_bias(y, schedule.input(bias, "bias"))
             schedule.output(norms.converted(y, self.context.dtype), out)

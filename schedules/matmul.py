@@ -88,9 +88,10 @@ class _Gemm:
             row_parts, column_parts = self._share_out(tiles, panels)
             with ir.parallel(row_parts * column_parts) as task:
                 first_tile, last_tile = _part(tiles, row_parts, task // column_parts)
-                rows = first_tile * self.tile.rows, tirx.min(last_tile * self.tile.rows, m)
+                first_row = ir.let(first_tile * self.tile.rows)
+                last_row = ir.let(tirx.min(last_tile * self.tile.rows, m))
                 self._run_task(
-                    *map(ir.let, rows), *_part(panels, column_parts, task % column_parts)
+                    first_row, last_row, *_part(panels, column_parts, task % column_parts)
                 )
 
     def _share_out(self, tiles: Expr, panels: Expr) -> tuple[Expr, Expr]:

@@ -38,11 +38,10 @@ SPACE = Space(_knobs)
 
 @dataclass(frozen=True, eq=False)
 class _Streamed:
-    """An output row that bypasses the caches, if `wanted`."""
+    """An output row that bypasses the caches."""
 
     unit: VectorUnit
     row: Pointer
-    wanted: Expr
 
     @property
     def dtype(self) -> str:
@@ -54,12 +53,8 @@ class _Streamed:
     def store(self, start: Expr, value: Expr) -> None:
         if ir.lanes_of(value) < self.unit.chunk:
             self.row.store(start, value)
-            return
-        value = ir.let(value)
-        with ir.when(self.wanted):
+        else:
             self.unit.stream((self.row + start).address, value)
-        with ir.otherwise():
-            self.row.store(start, value)
 
 
 class _Rows:
@@ -75,7 +70,8 @@ class _Rows:
         wanted = rows * self._length // context.knob("grain")
         tasks = ir.let(ir.clamp(wanted, 1, tirx.min(self._threads, rows)))
         with ir.parallel(tasks) as task:
-            with ir.loop(rows * task // tasks, rows * (task + 1) // tasks) as self._row:
+            self._stop = ir.let(rows * (task + 1) // tasks)
+            with ir.loop(rows * task // tasks, self._stop) as self._row:
                 yield self._row
             if context.unit.streams:
                 with ir.when(self._is_large()):
@@ -86,17 +82,17 @@ class _Rows:
         unroll = context.knob("unroll")
         schedule = RowSchedule(context.unit, self._length, unroll=unroll)
         for view in inputs if context.knob("prefetch") else ():
-            schedule.prefetch(view.row(tirx.min(self._row + 1, self._rows - 1)))
+            schedule.prefetch(view.row(tirx.min(self._row + 1, self._stop - 1)))
         return schedule
 
-    def output(self, view: View, source: View) -> Row:
-        """The row of a result that is not read again. In place, its lines are cached anyway."""
+    def outputs(self, view: View, source: View) -> Iterator[Row]:
+        """The row of a result that is not read again, in each way that it may be written."""
         unit, row = self._context.unit, view.row(self._row)
-        if not unit.streams:
-            return row
         aligned = row.address % (4 * unit.lanes) == 0
+        # In place, its lines are cached anyway.
         wanted = tirx.all(self._is_large(), aligned, view.data.base != source.data.base)
-        return _Streamed(unit, row, ir.let(wanted))
+        for streamed in ir.switch(wanted) if unit.streams else [False]:
+            yield _Streamed(unit, row) if streamed else row
 
     def _is_large(self) -> Expr:
         size = self._rows * self._length * ir.ITEM_BYTES[self._context.dtype]
@@ -137,7 +133,10 @@ def norm(context: Context) -> None:
         call.require(call.epsilon >= 0.0, "epsilon is negative or NaN; wanted 0 or more")
         rows = _Rows(context, call, call["rows"], call["hidden"])
 
-        def sweep(row: Expr, has_weight: bool, symmetric: bool) -> None:
+        def begin(
+            row: Expr, has_weight: bool
+        ) -> tuple[RowSchedule, te.Tensor, te.Tensor, te.Tensor | None]:
+            """A schedule, and in it the row to scale, its inverse RMS and the weight."""
             schedule = rows.schedule(call.input, *([call.residual] if fused else []))
             x = exact = schedule.input(call.input.row(row))
             weight = schedule.input(call.weight.data, "weight") if has_weight else None
@@ -145,19 +144,21 @@ def norm(context: Context) -> None:
                 exact = norms.add_residual(x, schedule.input(call.residual.row(row), "residual"))
                 x = norms.converted(exact, dtype)
                 schedule.output(x, call.new_residual.row(row), Rounding.FROM_BF16)
-            factor = norms.inverse_rms(exact, call.epsilon)
-            if quantised:
-                result = quant.dynamic(norms.weighted(x, weight), symmetric, factor)
-                _store_quantised(schedule, call, row, result)
-            else:
-                y = norms.converted(norms.normalised(x, factor, weight), dtype)
-                schedule.output(y, rows.output(call.out, call.input), Rounding.ANY_TIE)
-                schedule.run()
+            return schedule, x, norms.inverse_rms(exact, call.epsilon), weight
 
         with rows.each() as row:
             for has_weight in ir.switch(call.weight.present):
-                for symmetric in ir.switch(tirx.Not(call.azp.present)) if quantised else [True]:
-                    sweep(row, has_weight, symmetric)
+                if quantised:
+                    for symmetric in ir.switch(tirx.Not(call.azp.present)):
+                        schedule, x, factor, weight = begin(row, has_weight)
+                        result = quant.dynamic(norms.weighted(x, weight), symmetric, factor)
+                        _store_quantised(schedule, call, row, result)
+                else:
+                    for out in rows.outputs(call.out, call.input):
+                        schedule, x, factor, weight = begin(row, has_weight)
+                        y = norms.converted(norms.normalised(x, factor, weight), dtype)
+                        schedule.output(y, out, Rounding.ANY_TIE)
+                        schedule.run()
 
 
 def dynamic_quant(context: Context) -> None:
@@ -206,11 +207,11 @@ def silu_and_mul(context: Context) -> None:
         call.require(whole == 2 * half, message, whole, half)
         rows = _Rows(context, call, call["rows"], half)
         with rows.each() as row:
-            schedule, source = rows.schedule(), call.input.row(row)
-            gate, up = schedule.input(source, "gate"), schedule.input(source + half, "up")
-            gated = small_ops.silu_and_mul(gate, up)
-            schedule.output(gated, rows.output(call.out, call.input), Rounding.ANY_TIE)
-            schedule.run()
+            for out in rows.outputs(call.out, call.input):
+                schedule, source = rows.schedule(), call.input.row(row)
+                gate, up = schedule.input(source, "gate"), schedule.input(source + half, "up")
+                schedule.output(small_ops.silu_and_mul(gate, up), out, Rounding.ANY_TIE)
+                schedule.run()
 
 
 @dataclass(eq=False)

@@ -48,7 +48,7 @@ class Prefetch:
 
     @staticmethod
     def share(turn: Expr, tiles: Expr, size: Expr) -> tuple[Expr, Expr]:
-        """The stride and first byte for tile `turn`, when the first few tiles fetch `size` bytes."""
+        """The stride and first byte of tile `turn`; the first few tiles share `size` bytes."""
         sharers = tirx.min(tiles, _FETCHING_TILES)
         stride = ir.let(ir.select(turn < sharers, ir.ceil_div(CACHE_LINE, sharers), 0))
         return stride, ir.let(turn * (size * stride // CACHE_LINE))
@@ -156,7 +156,8 @@ def _lowered(*shape: Any) -> tuple[Any, Any, Any]:
         tirx.transform.UnrollLoop,
     ):
         module = lower()(module)
-    function, loops = module["main"], []
+    function = module["main"]
+    loops: list[Any] = []
     tvm_ffi.structural_walk(function.body, (tirx.For, loops.append))
     return (
         scheduled,

@@ -59,7 +59,8 @@ class _Layer:
     def __repr__(self) -> str:
         info = self.info
         sizes = f"{self.in_features} -> {self.out_features}"
-        return f"<tecore.{type(self).__name__} {sizes}, {info.dtype}, {info.backend}: {info.micro_kernel}>"
+        kernel = f"{info.backend}: {info.micro_kernel}"
+        return f"<tecore.{type(self).__name__} {sizes}, {info.dtype}, {kernel}>"
 
     def __reduce__(self) -> Any:
         raise TypeError(

@@ -4,9 +4,9 @@ import json
 import sys
 
 import numpy as np
+from support import normal, rope_table
 
 import tecore
-from support import normal, rope_table
 from tecore import reference
 from tecore.target import host_target
 

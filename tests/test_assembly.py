@@ -2,10 +2,10 @@
 
 import functools
 
-import pytest
-
 import assembly
+import pytest
 from emulators import require
+
 from tecore.cli import main
 
 BF16 = "bfloat16"

@@ -8,9 +8,9 @@ import textwrap
 
 import numpy as np
 import pytest
+from support import int8s, normal
 
 import tecore
-from support import int8s, normal
 from tecore import ops, reference
 from tecore.ops import handlers
 from tecore.runtime.dnnl_library import Dnnl

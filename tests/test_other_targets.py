@@ -12,9 +12,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from emulators import require
 
 import tecore
-from emulators import require
 from tecore.builds import OP_NAMES
 from tecore.spec import FLOAT_DTYPES
 from tecore.target import ALL_TARGETS, host_target, parse_target

@@ -4,8 +4,8 @@ import heapq
 
 import numpy as np
 import pytest
-
 from support import threads
+
 from tecore import ops
 from tecore.abi import PlanHeader, PlanRequest
 

@@ -21,13 +21,6 @@ define <16 x float> @modelbf16.dpbf16ps.512(<16 x float> %acc, <32 x bfloat> %a,
   ret <16 x float> %r
 }
 
-define <16 x i1> @model.fpclass.ps.512(<16 x float> %x, i32 %classes) {
-  %denormal = call <16 x i1> @llvm.is.fpclass.v16f32(<16 x float> %x, i32 144)
-  %asked = icmp eq i32 %classes, 32
-  %r = select i1 %asked, <16 x i1> %denormal, <16 x i1> zeroinitializer
-  ret <16 x i1> %r
-}
-
 define <32 x bfloat> @modelbf16.cvtne2ps2bf16.512(<16 x float> %high, <16 x float> %low) {
   %half = call <32 x float> @llvm.vector.insert.v32f32.v16f32(<32 x float> poison, <16 x float> %low, i64 0)
   %x = call <32 x float> @llvm.vector.insert.v32f32.v16f32(<32 x float> %half, <16 x float> %high, i64 16)

@@ -13,7 +13,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tecore.ir.values import Expr, as_expr, dtype_of, index, text
+from tecore.ir.values import Expr, as_expr, dtype_of, index, llvm, text
 
 _module: ContextVar[Module] = ContextVar("module")
 _statements: ContextVar[list[Any]] = ContextVar("statements")
@@ -134,7 +134,9 @@ def repeat_while(condition: Expr) -> Iterator[None]:
 
 
 @contextmanager
-def when(condition: Expr) -> Iterator[None]:
+def when(condition: Expr, rare: bool = False) -> Iterator[None]:
+    if rare:  # TVM tells LLVM that a branch without an else is very likely
+        condition = llvm("expect", "bool", as_expr(condition), as_expr(False))
     with captured() as body:
         yield
     emit(tirx.IfThenElse(as_expr(condition), _sequence(body), None))
@@ -179,7 +181,7 @@ def invoke(function: Expr, *arguments: Expr) -> Expr:
 def call(function: Any, *arguments: Expr) -> None:
     """Call a private function, and fail if it does."""
     status = let(tvm.ir.Call(function, [as_expr(each) for each in arguments], ret_ty="int32"))
-    with when(status != 0):
+    with when(status != 0, rare=True):
         fail()
 
 

@@ -64,7 +64,7 @@ class Arguments:
 
     def require(self, holds: Expr, message: str, *values: Expr, kind: str = "ValueError") -> None:
         """Refuse the call unless `holds`. Each {} in the message takes one integer."""
-        with ir.when(tirx.Not(ir.let(holds))):
+        with ir.when(tirx.Not(ir.let(holds)), rare=True):
             template = ir.text(f"{kind}: {message.replace('{}', '%lld')}")
             numbers = [ir.index(value) for value in (*values, 0, 0, 0, 0)[:4]]
             ir.subroutine(_refuse, self._result, len(kind), _as_pointer(template), *numbers)

@@ -118,7 +118,7 @@ def scratch(*arrays: tuple[str, Expr]) -> Iterator[list[Pointer]]:
     size = starts[-1].astype("uint64")
     handle = wrapper("TVMBackendAllocWorkspace", "handle", *cpu, size, *hints)
     base = _address_of(handle)
-    with when(base == 0):
+    with when(base == 0, rare=True):
         fail()
     yield [Pointer(let(base + at), dtype) for at, (dtype, _) in zip(starts, arrays, strict=False)]
     wrapper("TVMBackendFreeWorkspace", "int32", *cpu, handle)

@@ -160,7 +160,7 @@ class View:
 
     def row(self, row: Expr) -> Pointer:
         offset = ir.Cell(row * self.row_stride)
-        with ir.when(self.row_stride == RAGGED):
+        with ir.when(self.row_stride == RAGGED, rare=True):
             result = ir.stack("int64", 1)
             ir.subroutine(locate, self.words.address, ir.index(row), result.address)
             offset.set(result[0])

@@ -109,6 +109,7 @@ def same_kind(like: Array, result: Array) -> Array:
     """`result` as an array of `like`'s library, or as NumPy if that has no `from_dlpack`."""
     if isinstance(like, np.ndarray) or not isinstance(result, np.ndarray):
         return result
+    library: Any
     if is_torch(like):
         library = sys.modules["torch"]
     elif hasattr(like, "__array_namespace__"):

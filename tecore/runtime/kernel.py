@@ -172,8 +172,8 @@ def _refuse_overlaps(
         )
         same = (a.ctypes.data, a.shape, a.strides) == (b.ctypes.data, b.shape, b.strides)
         if parameters[output].get("written") and not (allowed and same) and _share_memory(a, b):
-            output, other = (names.get(name, name) for name in (output, other))
-            raise ValueError(f"{output} overlaps {other} in memory; wanted separate arrays")
+            first, second = (names.get(name, name) for name in (output, other))
+            raise ValueError(f"{first} overlaps {second} in memory; wanted separate arrays")
 
 
 def _share_memory(a: np.ndarray, b: np.ndarray) -> bool:
