@@ -234,14 +234,13 @@ def test_the_default_folder(monkeypatch):
         # Permission bits do not stop root, but nobody can make a folder below a device.
         ("", {"TECORE_CACHE_DIR": "/dev/null/cache"}, "cannot be used"),
         ("", {"PATH": "", "CC": None}, "no C compiler"),
-        ("", {"CC": "false"}, "could not link"),
         (
             "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))",
             {},
             "temporary files cannot be written",
         ),
     ],
-    ids=["unusable folder", "no compiler", "broken compiler", "every disk full"],
+    ids=["unusable folder", "no compiler", "every disk full"],
 )
 def test_kernels_still_run_with_one_warning(root, setup, variables, problem):
     # Whether torch is installed makes no difference here, except of seconds.

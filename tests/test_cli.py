@@ -77,7 +77,7 @@ def test_inspect(tecore_says, library):
     table = tecore_says("inspect", library)
     assert all(f"\n{kernel['symbol']}(" in table for kernel in stored["kernels"])
     assert "rms_norm_float32(out, input, weight?, epsilon, threads)" in table
-    assert re.search("runs here +yes.*head_dim=32.*panel_columns=", table, re.DOTALL)
+    assert re.search("runs here +yes.*panel_columns=.*head_dim=32", table, re.DOTALL)
 
 
 def test_check_runs_a_library_without_a_compiler(library, tmp_path):

@@ -176,7 +176,7 @@ def test_a_million_calls_leave_memory_flat():
 
         def resident_after(rounds):
             for _ in range(rounds):
-                for _ in range(200):
+                for _ in range(1000):
                     tecore.rms_norm(x, weight, out=out)
                 tecore.rms_norm(wide)  # allocated, and on threads
                 tecore.rms_norm(wide[:1, ::2])  # mended with a copy
@@ -189,8 +189,8 @@ def test_a_million_calls_leave_memory_flat():
 
         resident_after(100)
         counts = [sys.getrefcount(each) for each in (x, weight, out)]
-        before, after = resident_after(100), resident_after(5000)
-        assert after[0] - before[0] < 1 << 20 and after[1] - before[1] < 1000, (before, after)
+        before, after = resident_after(100), resident_after(1000)
+        assert after[0] - before[0] < 1 << 20 and after[1] - before[1] < 500, (before, after)
         assert counts == [sys.getrefcount(each) for each in (x, weight, out)]
     """
     python(script)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import platform
 from typing import Any
 
@@ -12,7 +13,7 @@ from tecore import dispatch
 from tecore.cli import text
 from tecore.compiler import link, survey
 from tecore.cpu import cpu_name, host_arch, host_features, usable_cores
-from tecore.runtime import cache, dnnl_library, threads
+from tecore.runtime import cache, dnnl_library, threads, tune_logs
 from tecore.runtime.library import lacking
 from tecore.spec import FLOAT_DTYPES, Spec
 from tecore.target import Target
@@ -53,6 +54,7 @@ def _facts() -> dict[str, Any]:
         "onednn": _onednn(),
         "jit": dispatch.jit_enabled(),
         "linker": _linker(),
+        "tuning_log": str(tune_logs.user_log()),
         "versions": _versions(),
         "cache": {
             "folder": str(cache.root()),
@@ -76,7 +78,7 @@ def _onednn() -> dict[str, Any]:
         found = dnnl_library.library()
     except tecore.OneDnnUnavailable as error:
         return {"version": None, "path": None, "problem": str(error)}
-    return {"version": found.version, "path": found.path, "problem": None}
+    return {"version": found.version, "path": os.path.normpath(found.path), "problem": None}
 
 
 def _linker() -> str | None:
@@ -98,7 +100,7 @@ def _versions() -> dict[str, str]:
 
 def _table(facts: dict[str, Any]) -> str:
     onednn, stored, problem = facts["onednn"], facts["cache"], facts["target_problem"]
-    pool = "OpenMP (libgomp)" if facts["openmp"] else "TVM's pool, as libgomp is missing"
+    pool = "OpenMP" if facts["openmp"] else "TVM's pool, as libgomp is missing"
     micro_kernels = text.table(list(facts["micro_kernels"].items())).splitlines()
     first, *others = micro_kernels or [f"unknown: {facts['compiler_problem']}"]
     held = f"{text.counted(stored['files'], 'file')}, {text.size(stored['bytes'])}"
@@ -112,6 +114,7 @@ def _table(facts: dict[str, Any]) -> str:
         ("JIT", "on" if facts["jit"] else "off (TECORE_DISABLE_JIT)"),
         ("linker", facts["linker"] or "none, so kernels are not cached and `build` cannot run"),
         ("versions", ", ".join(map(" ".join, facts["versions"].items()))),
+        ("tuning log", facts["tuning_log"]),
         ("cache", f"{stored['folder']} ({held})"),
     ]
     return text.table(rows)

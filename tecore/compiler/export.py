@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tecore._version import __version__
@@ -54,8 +53,11 @@ def manifest_of(target: Target, records: Sequence[KernelRecord], model: str = ""
 
 
 def _map(function: Callable[[Request], Compiled], requests: Sequence[Request]) -> list[Compiled]:
-    if len(requests) == 1:  # as on a kernel's first call, which may come when no thread can start
+    # A kernel's first call may come after the main thread has ended, when even this import fails.
+    if len(requests) == 1:
         return [function(requests[0])]
+    from concurrent.futures import ThreadPoolExecutor
+
     threads = ThreadPoolExecutor(min(usable_cores(), _MAX_WORKERS))
     try:
         return list(threads.map(function, requests))

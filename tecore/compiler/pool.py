@@ -35,7 +35,9 @@ class _Worker:
         with theirs:
             for end in self.channel, theirs:
                 end.setblocking(True)  # whatever `socket.setdefaulttimeout` says
-            self.process = subprocess.Popen(command, stdin=theirs, stdout=subprocess.DEVNULL)
+            self.process = subprocess.Popen(
+                command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL
+            )
 
     def call(self, request: bytes) -> Any:
         self.channel.sendall(request)

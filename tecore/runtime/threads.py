@@ -29,7 +29,13 @@ def _default_variable(name: str, value: str) -> Iterator[None]:
 
 @functools.cache
 def openmp() -> ctypes.CDLL | None:
-    """libgomp: torch's copy if that is loaded, and the copy that torch will use otherwise."""
+    """libgomp: torch's copy if that is loaded, and the copy that torch will use otherwise.
+
+    A preloaded Intel or LLVM runtime comes first. It has libgomp's interface, and torch runs on it.
+    """
+    process = ctypes.CDLL(None)
+    if hasattr(process, "kmp_get_blocktime") and hasattr(process, "GOMP_parallel"):
+        return process  # it sees to forks itself
     try:
         # With the default spin count, a parallel region beside a busy process takes milliseconds.
         waits = "OMP_WAIT_POLICY" in os.environ
