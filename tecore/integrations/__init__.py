@@ -1,0 +1,1 @@
+"""tecore inside PyTorch, transformers and vLLM. `import tecore` loads none of this."""

@@ -1,0 +1,1 @@
+"""What `tecore.torch.accelerate` puts into a Hugging Face model."""

@@ -1,0 +1,72 @@
+"""Norms and layers for model code: a direct call when eager, an opaque op under torch.compile."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from typing import Any
+
+import torch
+
+import tecore
+
+Layer = tecore.Linear | tecore.QuantLinear
+
+_layers: weakref.WeakValueDictionary[int, Layer] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+_library = torch.library.Library("tecore_private", "DEF")
+
+
+def _define(schema: str, kernel: Any, fake: Any) -> Any:
+    name = _library.define(schema)
+    _library.impl(name, kernel, "CPU")
+    torch.library.register_fake(f"tecore_private::{name}", fake, lib=_library)
+    return getattr(torch.ops.tecore_private, name).default
+
+
+_linear = _define(
+    "linear(Tensor x, Tensor handle, int out_features, Tensor? bias=None) -> Tensor",
+    lambda x, handle, _, *bias: _layers[handle.item()](x, *bias),
+    lambda x, handle, out_features, *_: x.new_empty((*x.shape[:-1], out_features)),
+)
+_rms_norm = _define(
+    "rms_norm(Tensor x, Tensor? weight, float eps) -> Tensor",
+    tecore.rms_norm,
+    lambda x, *_: x.new_empty(x.shape),
+)
+_fused_add_rms_norm = _define(
+    "fused_add_rms_norm(Tensor x, Tensor residual, Tensor? weight, float eps) -> (Tensor, Tensor)",
+    tecore.fused_add_rms_norm,
+    lambda x, *_: (x.new_empty(x.shape), x.new_empty(x.shape)),
+)
+
+
+class TraceableLayer:
+    def __init__(self, layer: Layer) -> None:
+        self.layer, self.out_features = layer, layer.out_features
+        number = next(_numbers)
+        _layers[number] = layer
+        # A tensor is an input of the graph. An int would be baked into graphs that are cached on
+        # disk, and mean another layer in the next process.
+        self.handle = torch.tensor(number, device="cpu")
+
+    def __call__(self, x: torch.Tensor, *bias: torch.Tensor | None) -> torch.Tensor:
+        """`bias` is only for layers that take it with each call."""
+        if torch.compiler.is_compiling():
+            return _linear(x, self.handle, self.out_features, *bias)
+        return self.layer(x, *bias)
+
+    def describe(self) -> str:
+        info = self.layer.info
+        return f"{info.dtype} matmul ({info.backend}, {info.micro_kernel})"
+
+
+def rms_norm(x: torch.Tensor, weight: torch.Tensor | None, eps: float) -> torch.Tensor:
+    return (_rms_norm if torch.compiler.is_compiling() else tecore.rms_norm)(x, weight, eps)
+
+
+def fused_add_rms_norm(
+    x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor | None, eps: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    norm = _fused_add_rms_norm if torch.compiler.is_compiling() else tecore.fused_add_rms_norm
+    return norm(x, residual, weight, eps)

@@ -1,0 +1,66 @@
+"""Every place where the plugin attaches to vLLM."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch import nn
+from vllm import envs
+from vllm.model_executor.kernels import linear as linear_kernels
+from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.platforms import PlatformEnum
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+import tecore
+from tecore.integrations.report import Report
+from tecore.integrations.vllm import attention, linears, logger, norms
+
+
+def install() -> None:
+    # These variables key vLLM's cache of compiled graphs, and ours are not the same as its own.
+    envs.environment_variables["TECORE_VLLM"] = lambda: tecore.__version__
+    # The CPU platform ignores a backend of any other name.
+    register_backend(AttentionBackendEnum.CPU_ATTN)(attention.Backend)
+    # register_linear_kernel would put it behind a kernel that accepts everything.
+    linear_kernels._POSSIBLE_INT8_KERNELS[PlatformEnum.CPU].insert(0, linears.Int8Kernel)
+    # There is no registry for float layers.
+    layer_utils.dispatch_cpu_unquantized_gemm = functools.partial(
+        linears.pack_float_layer, layer_utils.dispatch_cpu_unquantized_gemm
+    )
+    load_model = BaseModelLoader.load_model
+
+    @functools.wraps(load_model)
+    def load_and_report(*args: Any, **kwargs: Any) -> nn.Module:
+        model = load_model(*args, **kwargs)
+        logger.info("%s", _finish(model))
+        return model
+
+    BaseModelLoader.load_model = load_and_report
+
+
+def _finish(model: nn.Module) -> Report:
+    """Swap the norms. The attention and linear layers chose their kernels while loading."""
+    report = Report()
+    for name, module in model.named_modules():
+        kind = type(module).__name__
+        if hasattr(module, "impl") and "Attention" in kind:
+            swapped = "paged attention"
+            reason = getattr(module.impl, "why_not_tecore", f"tecore has no kernel for {kind}")
+        elif isinstance(module, LinearBase | ParallelLMHead):
+            swapped, reason = linears.outcome(module)
+        elif type(module) is RMSNorm:
+            swapped, reason = "rms_norm", norms.swap(module)
+        elif "Norm" in kind:
+            swapped, reason = "", f"{kind} is not a plain RMSNorm"
+        else:
+            continue
+        if reason:
+            report.left[name] = reason
+        else:
+            report.swapped[name] = swapped
+    return report
