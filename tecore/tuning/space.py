@@ -14,6 +14,7 @@ from tecore.target import Target
 
 TILE_KNOBS = ("micro_kernel", "tile_rows", "tile_columns")  # they are legal only together
 _FEWEST_ACCUMULATORS = 2 / 3  # of the fullest tile; with fewer, multiplies wait on each other
+_CACHE_SLACK = 1.6  # the working set is an estimate, and L3 takes some overflow well
 
 
 class Knob(NamedTuple):
@@ -58,7 +59,8 @@ class Space:
 
     def moves(self, config: Config) -> Iterator[Move]:
         """Every other value of one knob, and every other tile, within the budgets."""
-        allowed = max(self.l2_bytes, self.working_set(config), self.working_set(self.default))
+        allowed = max(self.l2_bytes, self.working_set(self.default)) * _CACHE_SLACK
+        allowed = max(allowed, self.working_set(config))  # a start beyond it can still move
         for move in (*self._tile_moves(config), *self._knob_moves(config)):
             if self.working_set({**config, **move.changes}) <= allowed:
                 yield move
@@ -85,8 +87,12 @@ class Space:
                 continue
             here = knob.choices.index(config[name])
             for index, value in enumerate(knob.choices):
-                if index != here:
+                if self._effect(name, value) != self._effect(name, config[name]):
                     yield Move({name: value}, knob.regime, abs(index - here))
+
+    def _effect(self, name: str, value: int | str) -> int | str:
+        """Blocks that hold the whole of K are all alike."""
+        return min(int(value), self.spec["k"]) if name.endswith("_steps") else value
 
     def _tile_moves(self, config: Config) -> Iterator[Move]:
         def area(tile: Config) -> int:
