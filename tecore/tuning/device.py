@@ -92,8 +92,8 @@ class LocalDevice(Device):
                 f"kernels for {target.name} cannot be timed here: {reason}. "
                 "Tune on a machine that runs them, or reach one with --rpc"
             )
+        sizes = _l2_bytes(), suite.cold_bytes()  # before OpenMP binds this thread to one core
         host.set_num_threads(threads)
-        sizes = _l2_bytes(), suite.cold_bytes()
         self.identity = Identity(tune_logs.cpu_model(), target, host.get_num_threads(), *sizes)
         self._functions: dict[str, Callable[..., None]] = {}
 

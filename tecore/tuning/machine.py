@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
+from tecore.runtime.host import get_num_threads
 from tecore.target import Target
 from tecore.tuning.candidates import Built, Candidate
 from tecore.tuning.device import Identity
@@ -60,13 +61,23 @@ class Rounds:
     seconds: float
 
 
+def _environment(threads: int | None) -> dict[str, str]:
+    # The references' BLAS threads would spin beside the kernels.
+    environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"}
+    if threads == len(os.sched_getaffinity(0)):
+        # Woken after a pause, two threads can share a core for longer than a trial lasts.
+        # With cores to spare they are left free, or two tuners would take the same ones.
+        environment.setdefault("OMP_PROC_BIND", "true")
+    return environment
+
+
 class Machine:
     def __init__(self, address: Address | None, target: Target | None, threads: int | None) -> None:
         self._address = address
         self._process: subprocess.Popen[bytes] | None = None
         self._cases: Sequence[Case] = ()
         self._busy_until = 0.0
-        self.identity = self._start(target, threads)
+        self.identity = self._start(target, threads or (None if address else get_num_threads()))
 
     def __enter__(self) -> Machine:
         return self
@@ -138,8 +149,7 @@ class Machine:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                # The references' BLAS threads would spin beside the kernels.
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"},
+                env=_environment(threads),
                 start_new_session=True,  # Ctrl-C is the tuner's to handle
             )
         self._connection = Connection(mine.detach())

@@ -88,7 +88,9 @@ class Space:
             here = knob.choices.index(config[name])
             for index, value in enumerate(knob.choices):
                 if self._effect(name, value) != self._effect(name, config[name]):
-                    yield Move({name: value}, knob.regime, abs(index - here))
+                    # From near an end of the range, the middle says more than the next value.
+                    leap = index == len(knob.choices) // 2 and abs(index - here) > 1
+                    yield Move({name: value}, knob.regime, 0.5 if leap else abs(index - here))
 
     def _effect(self, name: str, value: int | str) -> int | str:
         """Blocks that hold the whole of K are all alike."""

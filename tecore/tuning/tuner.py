@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -21,12 +20,13 @@ from tecore.tuning.space import Space
 from tecore.tuning.tasks import Task
 from tecore.tuning.verdict import Comparison, Timings
 
-_GLANCE = Rounds(3, 7, 0.12)
-_SECOND_LOOK = Rounds(5, 15, 0.3)
-_FINAL = Rounds(7, 61, 0.8)
+_GLANCE = Rounds(4, 15, 0.25)
+_SECOND_LOOK = Rounds(6, 31, 0.45)
+_FINAL = Rounds(9, 101, 1.2)
 _SECONDS_A_WEIGHT = 1.5  # the least that is worth giving a task
 _SETUP_BYTES = 4e8  # weights that can be made and packed in a second
 _HINTS = 3
+_LEAST_STEP = 0.007
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,11 @@ class Tuner:
             warnings.warn(f"tecore: skipped the config of {record.source}: {config}", stacklevel=1)
         return space.default
 
-    def limit(self, method: str, dtype: str) -> float:
+    def limit(self, method: str, dtype: str, again: bool) -> float:
         probe = Spec(f"{method}_probe", dtype)
-        if probe not in self._limits:
-            self._limits[probe] = self.machine.probe(method, self.compiler.build(probe, {}))
+        if again or probe not in self._limits:
+            found = self.machine.probe(method, self.compiler.build(probe, {}))
+            self._limits[probe] = max(round(found), self._limits.get(probe, 0))
         return self._limits[probe]
 
 
@@ -151,15 +152,14 @@ class _Run:
         outcome = self._outcome
         try:
             self._tuner.report(self._task.label, 0)
-            workload = self._task.cases[0].workload
-            outcome.bytes_per_second = self._tuner.limit("bandwidth", "int8")
-            if workload.flops:
-                outcome.ops_per_second = self._tuner.limit("peak", workload.arithmetic)
+            self._measure_limits()
             self._explore()
             overdraft = time.monotonic() + self._final_seconds - self._tuner.options.deadline
             if overdraft < max(2.0, 0.3 * self._final_seconds):  # or it is left to the next run
                 self._tuner.report(f"{self._task.label}: confirming", 0)
                 self._confirm()
+                if any(r.flops and outcome.share_of_peak(r)[0] > 1 for r in outcome.results):
+                    self._measure_limits(again=True)  # the probes were disturbed
         except TrialError as error:
             if not self._tuner.stopping:
                 self._tuner.failed = True
@@ -172,6 +172,12 @@ class _Run:
             if outcome.trials or outcome.config:
                 log.append(self._tuner.options.log, outcome)
                 self._tuner.outcomes.append(outcome)
+
+    def _measure_limits(self, again: bool = False) -> None:
+        workload = self._task.cases[0].workload
+        self._outcome.bytes_per_second = self._tuner.limit("bandwidth", "int8", again)
+        if workload.flops:
+            self._outcome.ops_per_second = self._tuner.limit("peak", workload.arithmetic, again)
 
     def _compile(self, *configs: Config) -> list[Candidate]:
         candidates = []
@@ -288,7 +294,8 @@ class _Run:
         step, total = self._compare(own, best), self._compare(own, default)
         # A config that loses a case to the default could never be kept, unless it is on its way up.
         keepable = not total.loses_a_case or not step.loses_a_case or self._speedup < 1 / PROMISING
-        accepted = keepable and step.overall.value > max(step.overall.noise, verdict.LEAST_GAIN) / 2
+        # Two looks agree by now, and a wrong step costs little: the final contest is the strict one.
+        accepted = keepable and step.overall.value > max(step.overall.noise / 4, _LEAST_STEP)
         if accepted:
             self._search.accept(candidate.config)
             self._best, self._speedup = candidate, total.overall.speedup
@@ -313,7 +320,7 @@ class _Run:
         winner = verdict.choose(self._task.cases, timings, current=1)
         ratios = self._compare(timings[winner], timings[0]).ratios
         for case, samples, ratio in zip(self._task.cases, timings[0], ratios, strict=True):
-            seconds, work = statistics.median(samples), case.workload
+            seconds, work = verdict.typical(samples), case.workload
             times = (float(f"{each:.5g}") for each in (seconds, seconds / ratio.speedup))
             self._outcome.results.append(
                 Result(case.tokens, case.guard, work.flops, work.nbytes, *times)

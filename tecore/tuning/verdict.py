@@ -13,8 +13,15 @@ Timings = Sequence[Sequence[float]]  # one config's seconds, for each case and t
 
 LEAST_GAIN = 0.01
 _LEAST_TOLERANCE, _MOST_TOLERANCE = 0.01, 0.03  # the loss in one case that may be put down to noise
-_STANDARD_ERRORS = 2.5
-_MAD_TO_ERROR = 1.4826 * 1.2533  # a normal sample's MAD to its deviation, and that to its median's
+_QUIET_SHARE = 0.4  # of the rounds; other work on the machine only ever adds time
+
+
+def _quietest(rounds: int) -> int:
+    return max(3, round(_QUIET_SHARE * rounds))
+
+
+def typical(seconds: Sequence[float]) -> float:
+    return statistics.median(sorted(seconds)[: _quietest(len(seconds))])
 
 
 @dataclass(frozen=True)
@@ -26,11 +33,11 @@ class Ratio:
 
     @classmethod
     def of(cls, challenger: Sequence[float], holder: Sequence[float]) -> Ratio:
-        """Rounds are paired, which cancels drift; the median ignores an interrupted round."""
-        logs = [math.log(old / new) for new, old in zip(challenger, holder, strict=True)]
-        middle = statistics.median(logs)
-        spread = statistics.median(abs(each - middle) for each in logs)
-        return cls(middle, _STANDARD_ERRORS * _MAD_TO_ERROR * spread / math.sqrt(len(logs)))
+        """Rounds are paired, which cancels drift. Only those in which both ran well count."""
+        pairs = sorted(zip(challenger, holder, strict=True), key=math.prod)
+        logs = [math.log(old / new) for new, old in pairs[: _quietest(len(pairs))]]
+        student = 2.5 + 9 / (len(logs) - 1) ** 1.5  # near Student's t for one chance in 100
+        return cls(statistics.median(logs), student * statistics.stdev(logs) / math.sqrt(len(logs)))
 
     @classmethod
     def mean(cls, ratios: Sequence[Ratio]) -> Ratio:
