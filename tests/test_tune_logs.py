@@ -111,7 +111,7 @@ def test_a_damaged_line_is_skipped_with_a_notice(logs, damage, cause):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.filterwarnings("error")
 def test_a_log_saved_on_windows_is_read(logs, encoding):
-    logs[1].write_text(f"\n{line(1)}  \n{line(2).strip()}", encoding, newline="\r\n")
+    logs[1].write_text(f"\n{line(1)}  \n{line(2, version=1.0).strip()}", encoding, newline="\r\n")
     assert found() == [(2, "tuning.jsonl:4"), (1, "tuning.jsonl:2")]
 
 

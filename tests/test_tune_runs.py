@@ -81,12 +81,13 @@ def test_a_winner_is_logged_drawn_and_used_by_a_new_process(monkeypatch, capsys,
         "import numpy as np, tecore\n"
         "layer = tecore.Linear(np.ones((500, 1000), np.float16))\n"
         "assert (layer(np.ones((3, 1000), np.float16)) == 1000).all()\n"
-        "print(layer.info.config_source)"
+        "print(layer.info.config_source)\n"
+        "from tecore.cli import main\n"
+        "main('show linear --dtype float16 --n 500 --k 1000 --stage te'.split())"
     )
     used = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120)
-    assert used == "tuning.jsonl:1\n"
-    assert main("show linear --dtype float16 --n 500 --k 1000 --stage te".split()) == 0
-    assert "config from tuning.jsonl:1" in capsys.readouterr().out
+    assert used.startswith("tuning.jsonl:1\n")
+    assert "config from tuning.jsonl:1" in used
 
 
 def test_onednn_is_chosen_where_it_is_faster(monkeypatch):

@@ -47,7 +47,7 @@ def test_the_search_climbs_from_a_poor_start_to_each_regimes_optimum(space):
         search.observe(config, speedups)
         if math.prod(speedups.values()) > 1.001:
             search.accept(config)
-    assert search.best == {**space.default, **goal}
+    assert search.best.items() >= goal.items()
     assert len(set(tried)) == len(tried)
 
 

@@ -142,7 +142,7 @@ def _lines(data: bytes) -> list[str]:
 
 def _parse(line: str, source: str) -> Record:
     try:
-        fields = json.loads(line)
+        fields = json.loads(line, parse_float=_number)
     except (ValueError, RecursionError):
         raise ValueError("it is not JSON; wanted one record on each line") from None
     if (version := _field(fields, "version", int)) != FORMAT_VERSION:
@@ -163,6 +163,11 @@ def _parse(line: str, source: str) -> Record:
         source,
         fields,
     )
+
+
+def _number(text: str) -> float:
+    """Tools that rewrite JSON turn 4 into 4.0."""
+    return int(value) if (value := float(text)).is_integer() else value
 
 
 def _field(fields: Any, name: str, kind: type) -> Any:

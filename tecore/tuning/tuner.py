@@ -294,7 +294,7 @@ class _Run:
         step, total = self._compare(own, best), self._compare(own, default)
         # A config that loses a case to the default could never be kept, unless it is on its way up.
         keepable = not total.loses_a_case or not step.loses_a_case or self._speedup < 1 / PROMISING
-        # Two looks agree by now, and a wrong step costs little: the final contest is the strict one.
+        # Two looks agree by now, and a wrong step costs little: the final is the strict test.
         accepted = keepable and step.overall.value > max(step.overall.noise / 4, _LEAST_STEP)
         if accepted:
             self._search.accept(candidate.config)
