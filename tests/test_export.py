@@ -17,6 +17,7 @@ from processes import REPOSITORY, python, run
 import tecore
 from tecore import abi, builds
 from tecore.compiler import export, link
+from tecore.models import read_model
 from tecore.runtime import elf, manifest, tvm_libraries
 from tecore.target import ALL_TARGETS, host_target, parse_target
 
@@ -145,15 +146,13 @@ def test_a_library_needs_only_libc_and_tvm(which, request):
     assert {name for name in undefined if "@GLIBC_" not in name} == {"TVMFFIErrorSetRaisedFromCStr"}
 
 
-# Loading
-
-
 def test_a_model_build_holds_what_the_model_calls():
-    from tecore.models import read_model
-
     ops = {spec.op for spec in builds.model_specs(read_model("smollm2-135m"), "bfloat16", False)}
     assert {"pack_weights", "cache_write", "attention_plan", "rotary_embedding"} <= ops
     assert "quant_linear" not in ops
+
+
+# Loading
 
 
 def test_another_architecture_is_read_but_not_loaded(foreign):
