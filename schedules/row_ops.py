@@ -20,6 +20,8 @@ from tecore.spec import Spec
 from tecore.target import Target
 
 _ROW = (ROWS, "hidden")
+# Work for each element, against a plain norm's.
+_EFFORT = {"silu_and_mul": 4, "fused_add_rms_norm": 2, "fused_add_rms_norm_quant": 2}
 
 
 def _knobs(spec: Spec, target: Target) -> list[Knob]:
@@ -67,7 +69,8 @@ class _Rows:
     @contextmanager
     def each(self) -> Iterator[Expr]:
         rows, context = self._rows, self._context
-        wanted = rows * self._length // context.knob("grain")
+        effort = _EFFORT.get(context.spec.op, 1)
+        wanted = rows * self._length * effort // context.knob("grain")
         tasks = ir.let(ir.clamp(wanted, 1, tirx.min(self._threads, rows)))
         with ir.parallel(tasks) as task:
             self._stop = ir.let(rows * (task + 1) // tasks)
