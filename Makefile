@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
 
-.PHONY: run test lint
+.PHONY: run test test-targets lint
 
 # Build a model's kernels for this CPU, verify them and time them. Needs no model and no torch.
 run: $(VENV)/.installed
@@ -15,7 +15,12 @@ run: $(VENV)/.installed
 # ARGS goes to pytest, as in: make test ARGS="-k attention"
 test: lint $(VENV)/.installed-references
 	PYTHON=$(BIN)/python tests/tools/obtain.sh
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+# Every other target in every dtype, where `test` takes one. Emulation makes it slow.
+test-targets: $(VENV)/.installed-dev
+	PYTHON=$(BIN)/python tests/tools/obtain.sh
+	TECORE_TEST_ALL=1 $(BIN)/pytest --numprocesses 2 tests/test_other_targets.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -87,11 +87,11 @@ class _Gemm:
             )
             row_parts, column_parts = self._share_out(tiles, panels)
             with ir.parallel(row_parts * column_parts) as task:
-                first_tile, last_tile = _part(tiles, row_parts, task // column_parts)
+                first_tile, last_tile = ir.part(tiles, row_parts, task // column_parts)
                 first_row = ir.let(first_tile * self.tile.rows)
                 last_row = ir.let(tirx.min(last_tile * self.tile.rows, m))
                 self._run_task(
-                    first_row, last_row, *_part(panels, column_parts, task % column_parts)
+                    first_row, last_row, *ir.part(panels, column_parts, task % column_parts)
                 )
 
     def _share_out(self, tiles: Expr, panels: Expr) -> tuple[Expr, Expr]:
@@ -221,10 +221,6 @@ class _Gemm:
             prefetch,
         )
         tile.store(result)
-
-
-def _part(total: Expr, parts: Expr, which: Expr) -> tuple[Expr, Expr]:
-    return ir.let(total * which // parts), ir.let(total * (which + 1) // parts)
 
 
 def linear(context: Context) -> None:

@@ -25,8 +25,7 @@ _GRAIN = 16384  # elements worth a thread in the prologue and epilogue
 
 def _extern_product(call: Arguments, a: Pointer, acc: Pointer, scratchpad: Pointer) -> None:
     """acc = a times the plan's weights."""
-    m, plan = call["rows"], call.plan.data
-    status = ir.Cell(0)
+    plan, status = call.plan.data, ir.Cell(0)
 
     def execute(inputs: list[Expr], outputs: list[Expr]) -> Expr:
         def invoke(function: DnnlPlan, *arguments: Expr) -> None:
@@ -47,46 +46,43 @@ def _extern_product(call: Arguments, a: Pointer, acc: Pointer, scratchpad: Point
         acc_buffer.shape, [rows], execute, "onednn", in_buffers=[a_buffer], out_buffers=[acc_buffer]
     )
     ir.emit(product.op.body)
-    message = "oneDNN failed with status {} on {} rows"
-    call.require(status.get() == 0, message, status.get(), m, kind="RuntimeError")
+    message = "oneDNN failed with status {}"
+    call.require(status.get() == 0, message, status.get(), kind="RuntimeError")
 
 
 @contextmanager
-def _each_row(call: Arguments, length: Expr) -> Iterator[Expr]:
-    m = call["rows"]
+def _each_row(call: Arguments, m: Expr, length: Expr) -> Iterator[Expr]:
     tasks = ir.let(ir.clamp(m * length // _GRAIN, 1, tirx.min(m, call.threads)))
-    with ir.parallel(tasks) as task, ir.loop(m * task // tasks, m * (task + 1) // tasks) as row:
+    with ir.parallel(tasks) as task, ir.loop(*ir.part(m, tasks, task)) as row:
         yield row
 
 
 def linear(context: Context) -> None:
+    """Checks the whole call, and computes the plan's rows of it."""
     form = form_of(context)
     context.micro_kernel = "onednn"
     is_float = context.spec.tuned.dtype != "int8"
     a_dtype, acc_dtype = (context.dtype, "float32") if is_float else ("int8", "int32")
-    with context.entry(*form.parameters(Array("plan", "int64", (len(DnnlPlan),)))) as call:
-        m, n, k, plan = call["rows"], call["n"], call["k"], call.plan.data
+    with context.entry(*form.parameters(Array("plan", "int64", ("words",)))) as call:
+        call.require(call["words"] >= len(DnnlPlan), "plan is too short for a oneDNN plan")
+        n, k, plan = call["n"], call["k"], call.plan.data
         check_features(call, ("input", "out"), (k, n), (plan[DnnlPlan.K], plan[DnnlPlan.N]))
         form.check(call)
-        with ir.when(m == 0):
+        with ir.when(call["rows"] == 0):
             ir.finish()
-        planned = plan[DnnlPlan.M]
-        call.require(m == planned, "input has {} rows; the plan is for {}", m, planned)
+        first, m = plan[DnnlPlan.FIRST_ROW], plan[DnnlPlan.M]
+        inside = tirx.all(first >= 0, m > 0, first + m <= call["rows"])
+        call.require(inside, "input has {} rows; the plan ends at {}", call["rows"], first + m)
         direct = ir.let(tirx.all(is_float, call.input.words[Word.CONTIGUOUS] != 0))
-        arrays = (
+        with ir.scratch(
             (a_dtype, ir.select(direct, 0, m * k)),
             (acc_dtype, m * n),
             ("float32", m * ROW_STATE),
-        )
-        with ir.scratch(*arrays, ("uint8", plan[DnnlPlan.SCRATCHPAD_BYTES])) as (
-            a,
-            acc,
-            state,
-            pad,
-        ):
-            with ir.when(tirx.Not(direct)), _each_row(call, k) as row:
-                form.prologue(row, a + row * k, state + row * ROW_STATE)
-            source = ir.let(ir.select(direct, call.input.data.address, a.address))
-            _extern_product(call, Pointer(source, a_dtype), acc, pad)
-            with _each_row(call, n) as row:
-                form.epilogue(row, acc + row * n, ir.index(0), n, state + row * ROW_STATE)
+            ("uint8", plan[DnnlPlan.SCRATCHPAD_BYTES]),
+        ) as (a, acc, state, scratchpad):
+            with ir.when(tirx.Not(direct)), _each_row(call, m, k) as row:
+                form.prologue(first + row, a + row * k, state + row * ROW_STATE)
+            source = ir.let(ir.select(direct, (call.input.data + first * k).address, a.address))
+            _extern_product(call, Pointer(source, a_dtype), acc, scratchpad)
+            with _each_row(call, m, n) as row:
+                form.epilogue(first + row, acc + row * n, ir.index(0), n, state + row * ROW_STATE)

@@ -138,7 +138,7 @@ def pack_weights(context: Context) -> None:
         count = ir.let(ir.ceil_div(n, panels.columns))
         tasks = ir.let(ir.clamp(n * k >> 16, 1, call.threads))
         with ir.parallel(tasks) as task:
-            with ir.loop(count * task // tasks, count * (task + 1) // tasks) as panel:
+            with ir.loop(*ir.part(count, tasks, task)) as panel:
                 first = ir.let(panel * panels.columns)
                 width = ir.let(tirx.min(panels.columns, n - first))
                 with ir.when(call.panels.present):

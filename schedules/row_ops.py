@@ -65,6 +65,10 @@ class _Rows:
     def __init__(self, context: Context, call: Arguments, rows: Expr, length: Expr) -> None:
         self._context, self._threads, self._rows, self._length = context, call.threads, rows, length
         context.micro_kernel = f"{context.target.name}-vector"
+        # Rows of no length take no memory, so there may be any number of them.
+        written = [each for each in context.parameters if isinstance(each, Array) and each.written]
+        with ir.when(sum(getattr(call, each.name).count for each in written) == 0):
+            ir.finish()
 
     @contextmanager
     def each(self) -> Iterator[Expr]:
@@ -73,8 +77,8 @@ class _Rows:
         wanted = rows * self._length * effort // context.knob("grain")
         tasks = ir.let(ir.clamp(wanted, 1, tirx.min(self._threads, rows)))
         with ir.parallel(tasks) as task:
-            self._stop = ir.let(rows * (task + 1) // tasks)
-            with ir.loop(rows * task // tasks, self._stop) as self._row:
+            start, self._stop = ir.part(rows, tasks, task)
+            with ir.loop(start, self._stop) as self._row:
                 yield self._row
             if context.unit.streams:
                 with ir.when(self._is_large()):

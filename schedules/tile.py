@@ -223,7 +223,7 @@ class Tile:
         a_buffer, b_buffer, _ = function.params
 
         # An instruction that can pick a lane of A shares one load among several steps.
-        shared = math.gcd(unroll, instruction.a_lanes)
+        shared = math.gcd(unroll, instruction.a_lanes) if self._tensorize else 1
 
         def load(trip: Expr, node: Expr) -> Expr:
             lanes, (block, *indices) = ir.lanes_of(node), node.indices

@@ -99,10 +99,14 @@ class DnnlPlan(_Words):
     SCRATCHPAD_BYTES = auto()
     SET_DATA = auto()  # dnnl_memory_set_data_handle
     EXECUTE = auto()  # dnnl_primitive_execute
+    FIRST_ROW = auto()  # of the call's rows, where these M start
 
 
 class PlanHeader(_Words):
-    """An attention plan is int32: these words, then a `PlanRequest` for each request."""
+    """An attention plan is int32: these words, then a `PlanRequest` for each request.
+
+    Its length is checked exactly, so more words would need a new PLAN_VERSION.
+    """
 
     VERSION = auto()
     REQUESTS = auto()

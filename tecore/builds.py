@@ -56,6 +56,12 @@ def model_specs(model: ModelShape, dtype: str, int8: bool) -> list[Spec]:
     specs = [spec for op in ops for spec in op_specs(op, dtype)]
     if model.attention_covered:
         specs += op_specs("attention", dtype, model.head_dim)
+    # With these, `tecore bench --kernels` measures the machine's limits without a compiler.
+    specs += [
+        Spec("peak_probe", dtype),
+        Spec("peak_probe", "int8"),
+        Spec("bandwidth_probe", "int8"),
+    ]
     # W8A8 models usually keep some layers in float. The entry without sizes serves other shapes.
     for op in ("linear", "quant_linear")[: 1 + int8]:
         specs += op_specs(op, dtype)

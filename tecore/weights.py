@@ -122,6 +122,7 @@ class _OneDnnCall:
     names: Mapping[str, str]
 
     def __call__(self, out: Array, x: Array, _: None, *rest: Any) -> None:
-        rows = math.prod(arrays.shape_of(x, self.names["input"])[:-1])
-        with self.dnnl.plan(max(rows, 1)) as plan:
-            self.call(out, x, plan, *rest)
+        rows = math.prod(arrays.shape_of(x, self.names["input"])[:-1]) or 1
+        for first in range(0, rows, self.dnnl.most_rows):
+            with self.dnnl.plan(first, min(self.dnnl.most_rows, rows - first)) as plan:
+                self.call(out, x, plan, *rest)

@@ -8,6 +8,10 @@ from hypothesis import HealthCheck, Phase, settings
 
 import tecore
 
+# Tests see the shipped tuning records, but none of the developer's own.
+os.environ["XDG_DATA_HOME"] = os.devnull
+os.environ.pop("TECORE_TUNE_LOGS", None)
+
 # No deadlines: the first call of a kernel compiles it.
 settings.register_profile(
     "quick",

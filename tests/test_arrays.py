@@ -353,3 +353,9 @@ def test_python_threads_on_one_cache_and_plan():
         results = list(pool.map(lambda scale: cache.attend(batch.query, plan, scale=scale), scales))
     for scale, out in zip(scales, results, strict=True):
         batch.check(out, scale=scale)
+
+
+def test_endless_rows_of_no_length():
+    x = np.empty((2**50, 0), np.float32)
+    assert tecore.rms_norm(x).shape == tecore.silu_and_mul(x).shape == x.shape
+    assert tecore.static_scaled_int8_quant(x, 1.0).values.shape == x.shape

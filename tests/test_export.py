@@ -347,7 +347,7 @@ def test_the_words_that_libraries_bake_in_have_not_moved():
         abi.Binding: "FUNCTION HANDLE RECOVER COUNT",
         abi.Kind: "READ WRITTEN FLOAT INT",
         abi.DnnlPlan: "M N K PRIMITIVE STREAM ARGUMENT_COUNT ARGUMENTS SOURCE RESULT SCRATCHPAD "
-        "SCRATCHPAD_BYTES SET_DATA EXECUTE",
+        "SCRATCHPAD_BYTES SET_DATA EXECUTE FIRST_ROW",
         abi.PlanHeader: "VERSION REQUESTS QUERY_HEADS KV_HEADS HEAD_DIM",
         abi.PlanRequest: "QUERIES KEYS ITEM_ROWS SPLITS",
     }

@@ -108,3 +108,12 @@ def test_primitives_are_kept_in_order_of_use(rng):
         ops.onednn_mm(y, x, None, handler)
         reference.linear(x, weight).check(y)
     assert [m for m, _ in handlers._handlers[handler].weights._dnnl.primitives] == [1, 4, 5]
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_long_inputs_go_in_parts(step, rng, monkeypatch):
+    monkeypatch.setattr("tecore.runtime.dnnl_matmul._TEMPORARY_BYTES", 0)
+    weight, x = normal(rng, (24, 16), np.float32), normal(rng, (300 * step, 16), np.float32)[::step]
+    layer = tecore.Linear(weight, backend="onednn")
+    reference.linear(x, weight).check(layer(x))
+    assert [m for m, _ in layer._weights._dnnl.primitives] == [128, 44]

@@ -14,7 +14,7 @@ from tecore.runtime.host import get_num_threads
 from tecore.spec import Spec
 
 _PEAK_REPEATS = 10_000
-_ROUNDS = 10
+_SECONDS = 0.4  # for each figure; a new thread may share a core for the first tenth of one
 _LEAST_BYTES, _BYTES_A_THREAD = 512 << 20, 32 << 20  # several times any last-level cache
 
 
@@ -25,8 +25,8 @@ class Limits:
 
 
 def _fastest(call: Callable[[], None]) -> float:
-    times = []
-    for _ in range(_ROUNDS):
+    times: list[float] = []
+    while sum(times) < _SECONDS or len(times) < 3:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)

@@ -208,6 +208,11 @@ def outlined(name: str) -> Iterator[None]:
     anchor.get()
 
 
+def part(total: Expr, parts: Expr, which: Expr) -> tuple[Expr, Expr]:
+    """The start and stop of one of `parts` nearly equal shares of range(total)."""
+    return let(total * which // parts), let(total * (which + 1) // parts)
+
+
 @contextmanager
 def parallel(tasks: Expr) -> Iterator[Expr]:
     """Run the body for each task on the thread pool, or in place if there is only one."""

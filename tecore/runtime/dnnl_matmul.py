@@ -19,6 +19,7 @@ _SOURCE, _RESULT, _WEIGHTS, _SCRATCHPAD = 1, 17, 33, 80
 _USER_SCRATCHPAD = 1
 _IN_ORDER = 1
 _TYPICAL_ROWS = 128  # the layout of the weights is chosen for this many, and kept for all
+_TEMPORARY_BYTES = 32 << 20  # for the product before its epilogue; longer inputs go in parts
 
 
 def _arguments(memories: dict[int, Handle]) -> np.ndarray:
@@ -41,6 +42,7 @@ class _Execution:
         self._stream = dnnl.create("stream", "stream_create", dnnl.engine, _IN_ORDER)
         words = {
             **dict(zip((DnnlPlan.M, DnnlPlan.N, DnnlPlan.K), sizes, strict=True)),
+            DnnlPlan.FIRST_ROW: 0,
             DnnlPlan.PRIMITIVE: primitive.handle.address,
             DnnlPlan.STREAM: self._stream.address,
             DnnlPlan.ARGUMENT_COUNT: len(self._arguments),
@@ -69,6 +71,7 @@ class DnnlMatmul:
         self._dnnl = dnnl = dnnl_library.library()
         self._dtype, (self.n, self.k) = str(weight.dtype), weight.shape
         self._cache_size = cache_size
+        self.most_rows = max(_TYPICAL_ROWS, _TEMPORARY_BYTES // (4 * max(self.n, self.k, 1)))
         self.primitives: OrderedDict[tuple[int, int], _Primitive] = OrderedDict()
         if self._dtype == "int8" and not dnnl.exact_int8():
             raise OneDnnUnavailable("oneDNN's int8 is inexact on a CPU without VNNI")
@@ -115,7 +118,7 @@ class DnnlMatmul:
         dnnl.call("stream_wait", stream)
 
     @contextlib.contextmanager
-    def plan(self, m: int) -> Iterator[np.ndarray]:
+    def plan(self, first_row: int, m: int) -> Iterator[np.ndarray]:
         """Lend a plan for `m` rows. A run-time row count would select oneDNN's slowest kernel."""
         with _our_thread_count() as count:
             # Each step is atomic, and at worst two threads make the same primitive.
@@ -129,6 +132,7 @@ class DnnlMatmul:
                 execution = primitive.idle.pop()
             except IndexError:
                 execution = _Execution(self._dnnl, primitive, self._weights, (m, self.n, self.k))
+            execution.plan[DnnlPlan.FIRST_ROW] = first_row
             try:
                 yield execution.plan
             finally:
