@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -56,7 +57,7 @@ def multiply_add(a: Expr, b: Expr, c: Expr) -> Expr:
 
 
 @dataclass(frozen=True)
-class VectorUnit:
+class VectorUnit(ABC):
     """Conversions on a chunk: two registers of float32, which is one of a 16-bit type.
 
     A woven chunk holds its even elements in the first register and its odd ones in the second.
@@ -94,11 +95,9 @@ class VectorUnit:
         even, odd = halves(ir.let(rounded))
         return ir.bits(even >> uint32(16, even) | odd & uint32(0xFFFF0000, odd), "uint16")
 
+    @abstractmethod
     def to_int8(self, value: Expr, woven: bool) -> Expr:
         """Round half to even and saturate, for magnitudes below 2^15. NaN gives 0."""
-        whole = ir.llvm("roundeven", ir.dtype_of(value), value)
-        lanes = ir.lanes_of(value)
-        return saturate(ir.llvm("fptosi.sat", ir.vector_of("int32", lanes), whole), "int8")
 
     def stream(self, address: Expr, value: Expr) -> None:
         """Store whole registers past the caches, at an address aligned to a register."""

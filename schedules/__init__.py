@@ -13,6 +13,8 @@ from tecore.schedules import (
     packing,
     paging,
     probes,
+    rotary,
+    row_loop,
     row_ops,
 )
 from tecore.schedules.context import Context, Knob, Space
@@ -28,7 +30,7 @@ SCHEDULES: dict[str, Callable[[Context], None]] = {
     "static_quant": row_ops.static_quant,
     "dynamic_quant": row_ops.dynamic_quant,
     "silu_and_mul": row_ops.silu_and_mul,
-    "rotary_embedding": row_ops.rotary_embedding,
+    "rotary_embedding": rotary.rotary_embedding,
     "pack_weights": packing.pack_weights,
     "linear": matmul.linear,
     "quant_linear": matmul.linear,
@@ -48,7 +50,7 @@ SCHEDULES: dict[str, Callable[[Context], None]] = {
 _SPACES = {
     "matmul": matmul.SPACE,
     "attention": attention.SPACE,
-    **dict.fromkeys(ROW_OPS, row_ops.SPACE),
+    **dict.fromkeys(ROW_OPS, row_loop.SPACE),
 }
 
 

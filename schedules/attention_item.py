@@ -26,7 +26,8 @@ from tecore.schedules.context import Context
 from tecore.schedules.packing import PackedRow
 from tecore.schedules.paging import GROUP, Pages
 from tecore.schedules.rows import Row, RowSchedule
-from tecore.schedules.tile import Columns, Prefetch, Tile, TileRows, TileShape, rows_of
+from tecore.schedules.tile import Columns, Prefetch, Tile, rows_of
+from tecore.schedules.tile_rows import TileRows, TileShape
 
 _OPENING_LINES = 4
 _DECODE_TILES = 4  # with this few register tiles, an item waits for memory more than arithmetic

@@ -15,7 +15,8 @@ from tecore.ir.memory import CACHE_LINE
 from tecore.schedules.context import Context, Knob, Space, micro_kernel_of, register_conflict
 from tecore.schedules.layer_forms import ROW_STATE, form_of
 from tecore.schedules.packing import PackedRow, Panels
-from tecore.schedules.tile import Columns, Prefetch, Tile, TileRows
+from tecore.schedules.tile import Columns, Prefetch, Tile
+from tecore.schedules.tile_rows import TileRows
 from tecore.spec import Config, Spec
 from tecore.target import Target
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import tvm
 import tvm_ffi
@@ -15,13 +14,12 @@ from tvm import s_tir, te, tirx
 
 from tecore import ir
 from tecore.compute.matmul import blocked_product
-from tecore.intrinsics import Instruction, MicroKernel
+from tecore.intrinsics import Instruction
 from tecore.intrinsics.instruction import tensor_intrinsic
 from tecore.ir import Expr, Pointer
 from tecore.ir.memory import CACHE_LINE
 
 _FETCHING_TILES = 8
-_BUSY_ACCUMULATORS = 8  # two pipes with a latency of four
 
 
 @dataclass(frozen=True)
@@ -52,60 +50,6 @@ class Prefetch:
         sharers = tirx.min(tiles, _FETCHING_TILES)
         stride = ir.let(ir.select(turn < sharers, ir.ceil_div(CACHE_LINE, sharers), 0))
         return stride, ir.let(turn * (size * stride // CACHE_LINE))
-
-
-class TileShape(NamedTuple):
-    rows: int
-    columns: int
-
-
-class TileRows:
-    """Cuts a run-time number of rows into register tiles, and generates each shape that takes."""
-
-    def __init__(self, kernel: MicroKernel, rows: int, columns: int) -> None:
-        self.rows, self._unit = rows, kernel.instruction.rows
-        self._columns, self._shapes = columns, []
-        for height in range(self._unit, rows + 1, self._unit):
-            # Even cuts are never under half a tile, so a shorter one is alone. It is widened
-            # until it has enough accumulators to hide the instruction's latency.
-            spread = 1
-            while (
-                2 * height < rows + 1 - self._unit
-                and height * columns * spread < _BUSY_ACCUMULATORS * kernel.register_columns
-                and kernel.fits(height, 2 * spread * columns)
-            ):
-                spread *= 2
-            self._shapes.append(TileShape(height, columns * spread))
-        self.widest = self._shapes[0].columns
-
-    def count(self, rows: Expr) -> Expr:
-        return ir.let(ir.ceil_div(rows, self.rows))
-
-    def spread_for(self, rows: Expr) -> Expr:
-        """How many times wider than usual the tile for this many rows is."""
-        spread: Expr = 1
-        for shape in reversed(self._shapes):
-            spread = ir.select(rows <= shape.rows, shape.columns // self._columns, spread)
-        return spread
-
-    @contextmanager
-    def each(self, rows: Expr, tiles: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
-        """Loop over tiles of nearly equal height: their turn, first row and count of rows."""
-        blocks = ir.let(ir.ceil_div(rows, self._unit))
-        short = ir.let(blocks // tiles)
-        taller = ir.let(blocks - short * tiles)
-        with ir.loop(tiles) as turn:
-            top = ir.let((turn * short + tirx.min(turn, taller)) * self._unit)
-            height = (short + ir.index(turn < taller)) * self._unit
-            yield turn, top, ir.let(tirx.min(height, rows - top))
-
-    def dispatch(self, height: Expr, name: str) -> Iterator[TileShape]:
-        """Generate the body of a Python `for` once for each shape, as a function of its own."""
-        blocks = ir.let(ir.ceil_div(height, self._unit))
-        for shape in self._shapes:
-            with ir.when(blocks == shape.rows // self._unit):
-                with ir.outlined(f"{name}_{shape.rows}x{shape.columns}"):
-                    yield shape
 
 
 def rows_of(start: Pointer, stride: Expr) -> Callable[[int, int], Pointer]:

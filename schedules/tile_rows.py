@@ -1,0 +1,69 @@
+"""Cutting a run-time number of rows into register tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from tvm import tirx
+
+from tecore import ir
+from tecore.intrinsics import MicroKernel
+from tecore.ir import Expr
+
+_BUSY_ACCUMULATORS = 8  # two pipes with a latency of four
+
+
+class TileShape(NamedTuple):
+    rows: int
+    columns: int
+
+
+class TileRows:
+    """The shapes of tile that `kernel` needs for any count of rows, and the choice among them."""
+
+    def __init__(self, kernel: MicroKernel, rows: int, columns: int) -> None:
+        self.rows, self._unit = rows, kernel.instruction.rows
+        self._columns, self._shapes = columns, []
+        for height in range(self._unit, rows + 1, self._unit):
+            # Even cuts are never under half a tile, so a shorter one is alone. It is widened
+            # until it has enough accumulators to hide the instruction's latency.
+            spread = 1
+            while (
+                2 * height < rows + 1 - self._unit
+                and height * columns * spread < _BUSY_ACCUMULATORS * kernel.register_columns
+                and kernel.fits(height, 2 * spread * columns)
+            ):
+                spread *= 2
+            self._shapes.append(TileShape(height, columns * spread))
+        self.widest = self._shapes[0].columns
+
+    def count(self, rows: Expr) -> Expr:
+        return ir.let(ir.ceil_div(rows, self.rows))
+
+    def spread_for(self, rows: Expr) -> Expr:
+        """How many times wider than usual the tile for this many rows is."""
+        spread: Expr = 1
+        for shape in reversed(self._shapes):
+            spread = ir.select(rows <= shape.rows, shape.columns // self._columns, spread)
+        return spread
+
+    @contextmanager
+    def each(self, rows: Expr, tiles: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """Loop over tiles of nearly equal height: their turn, first row and count of rows."""
+        blocks = ir.let(ir.ceil_div(rows, self._unit))
+        short = ir.let(blocks // tiles)
+        taller = ir.let(blocks - short * tiles)
+        with ir.loop(tiles) as turn:
+            top = ir.let((turn * short + tirx.min(turn, taller)) * self._unit)
+            height = (short + ir.index(turn < taller)) * self._unit
+            yield turn, top, ir.let(tirx.min(height, rows - top))
+
+    def dispatch(self, height: Expr, name: str) -> Iterator[TileShape]:
+        """Generate the body of a Python `for` once for each shape, as a function of its own."""
+        blocks = ir.let(ir.ceil_div(height, self._unit))
+        for shape in self._shapes:
+            with ir.when(blocks == shape.rows // self._unit):
+                with ir.outlined(f"{name}_{shape.rows}x{shape.columns}"):
+                    yield shape
