@@ -18,10 +18,11 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: 2px 14px; text-align: right } th:first-child, td:first-child { text-align: left }
 tbody { border-top: 1px solid #ddd }
 .searches { display: grid; grid-template-columns: repeat(auto-fill, minmax(320px, 1fr)); gap: 18px }
-figure { margin: 0 } figcaption span { display: block; color: #555; font-size: 12px }
+figure { margin: 0; display: flex; flex-direction: column; justify-content: space-between }
+figcaption span { display: block; color: #555; font-size: 12px }
 svg { max-width: 100%; height: auto; font-size: 11px }
 """
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 12, 10, 36
+_LEFT, _RIGHT, _TOP, _BOTTOM = 62, 12, 10, 36
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ def _search(outcome: Outcome) -> str:
     if outcome.config is not None:
         plot.dot(end, outcome.speedup, _GREEN, "confirmed", 4.5)
     caption = f"<b>{escape(outcome.label)}</b><span>{escape(table.summary(outcome))}</span>"
-    return f"<figure>{plot.svg()}<figcaption>{caption}</figcaption></figure>"
+    return f"<figure><figcaption>{caption}</figcaption>{plot.svg()}</figure>"
 
 
 def _roofline(outcomes: Sequence[Outcome]) -> str:
@@ -136,9 +137,10 @@ def _roofline(outcomes: Sequence[Outcome]) -> str:
     speeds = [r.flops / r.default_seconds / 1e9 for _, r in points]
     y = _Axis.logarithmic("GFLOP/s or GOP/s", [*speeds, *peaks.values(), x.low * bandwidth * 1.6])
     plot = _Plot(900, 400, x, y)
-    for (dtype, peak), ridge in zip(peaks.items(), ridges, strict=True):
+    for peak, ridge in zip(peaks.values(), ridges, strict=True):
         plot.line([(x.low, x.low * bandwidth), (ridge, peak), (x.high, peak)], "#444", 1.5)
-        plot.label(x.high, peak, f"{dtype} peak, {peak:.0f}", "#444")
+    roofs = ", ".join(f"{dtype} {peak:.0f}" for dtype, peak in peaks.items())
+    plot.label(x.high, max(peaks.values()) * 1.05, f"peak: {roofs}", "#444")
     middle = math.sqrt(x.low * min(ridges))
     plot.label(middle, middle * bandwidth, f"memory, {bandwidth:.0f} GB/s", "#444")
     for each, result in points:
