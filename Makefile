@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
 
-.PHONY: run test test-targets lint
+.PHONY: run test test-targets test-vllm lint
 
 # Build a model's kernels for this CPU, verify them and time them. Needs no model and no torch.
 run: $(VENV)/.installed
@@ -21,6 +21,14 @@ test: lint $(VENV)/.installed-references
 test-targets: $(VENV)/.installed-dev
 	PYTHON=$(BIN)/python tests/tools/obtain.sh
 	TECORE_TEST_ALL=1 $(BIN)/pytest --numprocesses 2 tests/test_other_targets.py $(ARGS)
+
+# The vLLM plugin under real vLLM servers on loopback, in a venv of its own.
+test-vllm: .venv-vllm/.installed
+	.venv-vllm/bin/pytest tests/vllm_plugin/check_plugin.py $(ARGS)
+
+.venv-vllm/.installed: pyproject.toml tests/vllm_plugin/setup.sh
+	PYTHON=$(PYTHON) tests/vllm_plugin/setup.sh .venv-vllm
+	touch $@
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

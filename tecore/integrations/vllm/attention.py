@@ -72,7 +72,7 @@ class Implementation(cpu_attn.CPUAttentionBackendImpl):
 
     def _why_not(self, config: Any) -> str | None:
         if self.attn_type != AttentionType.DECODER:
-            return f"the plugin serves decoder attention, not {self.attn_type}"
+            return "the plugin serves decoder attention only"
         if self.kv_cache_dtype != "auto":
             return f"tecore has no {self.kv_cache_dtype} KV cache"
         if config.kv_transfer_config is not None:

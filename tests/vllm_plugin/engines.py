@@ -1,0 +1,177 @@
+"""Real vLLM servers on loopback, and small checkpoints for them."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import requests
+
+SETTINGS = {
+    # Without these vLLM opens sockets to outside addresses.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_SERVER_DEV_MODE": "1",  # opens /collective_rpc, through which `Probe` is asked
+}
+START_SECONDS = 900
+
+
+class Probe:
+    """vLLM mixes this into its workers."""
+
+    def start_counting(self):
+        """Count, by name, the calls of built-in functions. tecore's kernels are such functions."""
+        self.calls = calls = Counter()
+
+        def note(frame, event, function):
+            if event == "c_call":
+                calls[function.__name__] += 1
+
+        sys.setprofile(note)
+
+    def stop_counting(self):
+        sys.setprofile(None)
+        return dict(self.calls)
+
+
+@dataclass
+class Server:
+    url: str
+    log: Path
+
+    def post(self, path, **body):
+        with requests.Session() as session:
+            session.trust_env = False  # no proxy
+            response = session.post(self.url + path, json=body, timeout=600)
+        assert response.ok, response.text
+        return response.json()
+
+    def greedy(self, prompts, tokens):
+        """For each prompt and step: the token chosen, and the top log-probabilities by token."""
+        options = {"temperature": 0, "max_tokens": tokens, "logprobs": 5, "ignore_eos": True}
+        answer = self.post(
+            "/v1/completions", prompt=prompts, return_tokens_as_token_ids=True, **options
+        )
+        found = (choice["logprobs"] for choice in answer["choices"])
+        return [list(zip(each["tokens"], each["top_logprobs"], strict=True)) for each in found]
+
+    def calls_during(self, work):
+        """One count for each worker."""
+        self.post("/collective_rpc", method="start_counting")
+        work()
+        return self.post("/collective_rpc", method="stop_counting")["results"]
+
+
+@contextlib.contextmanager
+def serve(model, log, *arguments, plugin, **variables):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        port = unused.getsockname()[1]
+    paths = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
+    variables |= SETTINGS | {"TECORE_VLLM": str(int(plugin)), "PYTHONPATH": paths}
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+    # This build's `vllm` command fails, looking for a distribution that is not named vllm-cpu.
+    command = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry"]
+    command += [f"--model={model}", "--dtype=bfloat16"]
+    command += ["--host=127.0.0.1", f"--port={port}", "--worker-extension-cls=engines.Probe"]
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [*command, *arguments],
+            env={"VLLM_CPU_OMP_THREADS_BIND": cores} | os.environ | variables,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    try:
+        deadline = time.monotonic() + START_SECONDS
+        while "Application startup complete" not in log.read_text():
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-6000:]
+            time.sleep(0.5)
+        yield Server(f"http://127.0.0.1:{port}", log)
+    finally:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(20)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # its own group: the engine and the workers
+
+
+def save_tiny_w8a8(folder, tokenizer):
+    """A random Qwen2 (so with biases) with a sliding window, in compressed-tensors' format.
+    Attention is quantised for each token, one MLP statically with zero points, and one not at all.
+    Returns its path, and the model as it was before quantising."""
+    import torch
+    import transformers
+    from safetensors.torch import save_file
+
+    def group(target, **activations):
+        weights = {"num_bits": 8, "type": "int", "symmetric": True}
+        strategy = "channel" if activations["dynamic"] else "tensor"
+        return {
+            "targets": [target],
+            "weights": weights | {"strategy": strategy},
+            "input_activations": weights | activations,
+        }
+
+    torch.manual_seed(0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer)
+    config = transformers.Qwen2Config(
+        **{"vocab_size": len(tokenizer), "hidden_size": 256, "intermediate_size": 256}
+        | {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+        | {"use_sliding_window": True, "sliding_window": 48, "max_window_layers": 0}
+        | {"initializer_range": 0.05, "architectures": ["Qwen2ForCausalLM"]}
+    )
+    floats, tensors = transformers.Qwen2ForCausalLM(config).eval(), {}
+    for name, tensor in floats.state_dict().items():
+        layer, static = name.removesuffix(".weight"), ".0.mlp." in name
+        if name.endswith("bias"):
+            tensor.normal_(0, 0.5)
+        tensors[name] = tensor.bfloat16()
+        if layer.endswith("_proj") and ".1.mlp." not in name:
+            scale = (tensor.abs().max()[None] if static else tensor.abs().amax(1, True)) / 127
+            tensors[name], tensors[f"{layer}.weight_scale"] = (tensor / scale).round().char(), scale
+            if static:
+                tensors[f"{layer}.input_scale"] = torch.tensor([0.04 if "up" in name else 0.03])
+                tensors[f"{layer}.input_zero_point"] = torch.tensor([-9], dtype=torch.int8)
+    quantization = {
+        "quant_method": "compressed-tensors",
+        "format": "int-quantized",
+        "ignore": ["lm_head", r"re:.*\.1\.mlp\..*"],
+        "config_groups": {
+            "dynamic": group("re:.*self_attn.*_proj", dynamic=True, strategy="token"),
+            "static": group("re:.*mlp.*_proj", dynamic=False, strategy="tensor", symmetric=False),
+        },
+    }
+    tokenizer.save_pretrained(folder)
+    save_file(tensors, folder / "model.safetensors")
+    settings = config.to_dict() | {"quantization_config": quantization}
+    (folder / "config.json").write_text(json.dumps(settings))
+    return str(folder), floats
+
+
+def greedy_in_transformers(model, tokenizer, prompts, tokens):
+    """In the form of `Server.greedy`."""
+    import transformers
+
+    def one(prompt):
+        options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+        steps = model.generate(
+            **encode(prompt, return_tensors="pt"), max_new_tokens=tokens, **options
+        )
+        for logits in steps.logits:
+            values, ids = logits[0].log_softmax(0).topk(20)
+            names = [f"token_id:{each}" for each in ids.tolist()]
+            yield names[0], dict(zip(names, values.tolist(), strict=True))
+
+    encode = transformers.AutoTokenizer.from_pretrained(tokenizer)
+    return [list(one(prompt)) for prompt in prompts]
