@@ -180,7 +180,7 @@ def test_the_report_escapes_a_log_and_skips_damaged_measurements(tmp_path):
 def test_every_shipped_record_is_a_measured_and_legal_gain():
     records = tune_logs.shipped_records()
     outcomes = log.outcomes(records)
-    assert len(outcomes) == len(records)
+    assert len(outcomes) == len(records) > 0
     for outcome in outcomes:
         space = Space(outcome.spec, parse_target(outcome.target), {}, [], {}, 0)
         assert space.resolve([outcome.config]) == [outcome.config]
