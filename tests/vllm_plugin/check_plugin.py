@@ -109,3 +109,18 @@ def test_encoder_attention_and_layer_norms_are_left_to_vllm(tmp_path):
     assert "LayerNorm is not a plain RMSNorm" in log
     assert "bfloat16 matmul" in log
     assert np.dot(cat, kitten) > 0.6 > 0.3 > np.dot(cat, law)
+
+
+def test_a_norm_of_mixed_dtypes_is_left_to_vllm_without_a_graph_break():
+    output = in_python(
+        "import torch\n"
+        "from vllm.config import VllmConfig, set_current_vllm_config\n"
+        "from vllm.model_executor.layers.layernorm import RMSNorm\n"
+        "from tecore.integrations.vllm import norms\n"
+        "with set_current_vllm_config(VllmConfig()), torch.no_grad():\n"
+        "    norm, x = RMSNorm(64, dtype=torch.float32), torch.randn(3, 64).bfloat16()\n"
+        "    assert norms.swap(norm) is None\n"
+        "    found = torch.compile(norm, fullgraph=True, backend='eager')(x)\n"
+        "    assert torch.equal(found, norm.forward_native(x))"
+    )
+    assert "differ in dtype" in output
