@@ -47,7 +47,7 @@ def _knobs(spec: Spec, target: Target) -> list[Knob]:
         Knob(
             "prefetch_bytes",
             (0, 256, 512, 1024, 2048, 4096, 8192),
-            2048,
+            1024 if wide else 512,
             "decode",
         ),
         Knob("prefetch_level", (1, 2), 2),
@@ -163,16 +163,17 @@ class _Gemm:
         )
         block = ir.let(ir.select(alone, steps_or_one, even))
         # A short tile takes several panels at once, each from a long run of its own.
-        run = ir.let(ir.ceil_div(panels, self.tile.spread_for(rows)))
+        streams = ir.let(self.tile.spread_for(rows))
+        run = ir.let(ir.ceil_div(panels, streams))
+        # The knob is for one row. Fewer streams each look further ahead.
+        distance = ir.let(knob("prefetch_bytes") * (self.tile.widest // columns) // streams)
         step_bytes = columns * depth * ir.ITEM_BYTES[b.dtype]
         with ir.loop(0, steps_or_one, block) as start, ir.loop(run) as panel:
             count = ir.let(tirx.min(block, steps - start))
             here = ir.let(panel * steps + start)
             next_row = ir.select(start + block < steps, start + block, panels * steps)
             following = ir.select(panel + 1 < run, here + steps, next_row)
-            ahead = ir.let(
-                ir.select(alone, knob("prefetch_bytes"), (following - here) * step_bytes)
-            )
+            ahead = ir.let(ir.select(alone, distance, (following - here) * step_bytes))
             with self.tile.each(rows, tiles) as (turn, top, height):
                 stride, offset = Prefetch.share(turn, tiles, count * step_bytes)
                 stride = ir.let(ir.select(ahead == 0, 0, stride))

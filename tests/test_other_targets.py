@@ -188,4 +188,5 @@ def test_libraries_need_only_libc_and_tvm(target, tmp_path):
         if " GLOBAL " in line and " UND " in line
     }
     assert "TVMFFIErrorSetRaisedFromCStr" in undefined
-    assert undefined <= {"TVMFFIErrorSetRaisedFromCStr", "snprintf", "memset", "memcpy"}
+    libc = "snprintf memset memcpy sched_getcpu sched_getaffinity sched_setaffinity"
+    assert undefined <= {"TVMFFIErrorSetRaisedFromCStr", *libc.split()}

@@ -2,8 +2,9 @@
 ; Names after a dollar sign are the indices of `abi.Host`.
 
 @tecore_host = internal global ptr null
-%job = type { ptr, ptr, i32 }  ; the loop's body, its closure, and whether any thread failed
-%team = type { ptr, i32 }      ; TVM's TVMParallelGroupEnv
+@crowded_launches = internal global i32 0
+%job = type { ptr, ptr, i32, i32 }  ; body, closure, whether any thread failed, the caller's CPU
+%team = type { ptr, i32 }           ; TVM's TVMParallelGroupEnv
 
 define internal ptr @host_word(i64 %index) {
   %host = load ptr, ptr @tecore_host
@@ -30,12 +31,57 @@ openmp:
   ret i64 %threads
 }
 
+declare i32 @sched_getcpu()
+declare i32 @sched_getaffinity(i32, i64, ptr)
+declare i32 @sched_setaffinity(i32, i64, ptr)
+
+; In a virtual machine, Linux may wake a worker on the caller's CPU while another is idle, and keep
+; it there. Each then spins through the other's turn, for about 0.5 ms a launch. So a worker that
+; finds itself there steps aside, and takes its affinity back at once. If no CPU is free that does
+; not help, so only one in 16 such launches tries.
+define internal void @leave_cpu(i32 %cpu) {
+  %allowed = alloca i1024, align 8
+  %others = alloca i1024, align 8
+  %earlier = atomicrmw add ptr @crowded_launches, i32 1 monotonic
+  %turn = and i32 %earlier, 15
+  %due = icmp eq i32 %turn, 0
+  %in_mask = icmp ult i32 %cpu, 1024
+  %wanted = and i1 %due, %in_mask
+  br i1 %wanted, label %ask, label %done
+ask:
+  %status = call i32 @sched_getaffinity(i32 0, i64 128, ptr %allowed)
+  %known = icmp eq i32 %status, 0
+  br i1 %known, label %move, label %done
+move:
+  %mask = load i1024, ptr %allowed, align 8
+  %position = zext i32 %cpu to i1024
+  %bit = shl i1024 1, %position
+  %rest = xor i1024 %mask, %bit
+  store i1024 %rest, ptr %others, align 8
+  call i32 @sched_setaffinity(i32 0, i64 128, ptr %others)
+  call i32 @sched_setaffinity(i32 0, i64 128, ptr %allowed)
+  br label %done
+done:
+  ret void
+}
+
 define internal void @run_member(ptr %job) {
   %team = alloca %team
   %thread_num = call ptr @host_word(i64 $OMP_THREAD_NUM)
   %num_threads = call ptr @host_word(i64 $OMP_NUM_THREADS)
   %member = call i32 %thread_num()
   %size = call i32 %num_threads()
+  %here = call i32 @sched_getcpu()
+  %caller_at = getelementptr %job, ptr %job, i32 0, i32 3
+  %caller = load i32, ptr %caller_at
+  %same = icmp eq i32 %here, %caller
+  %is_worker = icmp ne i32 %member, 0
+  %crowded = and i1 %same, %is_worker
+  br i1 %crowded, label %leave, label %work
+leave:
+  call void @leave_cpu(i32 %here)
+  br label %work
+work:
   %size_at = getelementptr %team, ptr %team, i32 0, i32 1
   store ptr null, ptr %team
   store i32 %size, ptr %size_at
@@ -61,6 +107,9 @@ define internal i32 @launch(ptr %body, ptr %closure, i32 %unused) {
   store ptr %body, ptr %job
   store ptr %closure, ptr %closure_at
   store i32 0, ptr %status_at
+  %cpu = call i32 @sched_getcpu()
+  %cpu_at = getelementptr %job, ptr %job, i32 0, i32 3
+  store i32 %cpu, ptr %cpu_at
   %threads = call i64 @tecore_threads()
   %count = trunc i64 %threads to i32
   %parallel = call ptr @host_word(i64 $GOMP_PARALLEL)
