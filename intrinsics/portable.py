@@ -37,6 +37,15 @@ def unweave(vector: Expr) -> Expr:
     return ir.interleave(*halves(vector))
 
 
+def high_halves(even: Expr, odd: Expr) -> Expr:
+    """The top 16 bits of two registers' words, interleaved."""
+    return ir.bits(even >> uint32(16, even) | odd & uint32(0xFFFF0000, odd), "uint16")
+
+
+def low_halves(even: Expr, odd: Expr) -> Expr:
+    return ir.bits(even & uint32(0xFFFF, even) | odd << uint32(16, odd), "uint16")
+
+
 def cast(value: Expr, element: str) -> Expr:
     return value.astype(ir.vector_of(element, ir.lanes_of(value)))
 
@@ -85,6 +94,13 @@ class VectorUnit(ABC):
 
     def to_bfloat16(self, value: Expr, rounding: Rounding, woven: bool) -> Expr:
         word = ir.bits(value, "uint32")
+        if woven and rounding is Rounding.FROM_BF16:
+            # On 16-bit lanes, one register does the rounding of two.
+            even, odd = halves(word)
+            high, low = high_halves(even, odd), low_halves(even, odd)
+            one = ir.splat(1, self.chunk, "uint16")
+            beyond_half = ir.llvm("usub.sat", ir.dtype_of(low), low, ~high & one)
+            return high + (beyond_half >> ir.splat(15, self.chunk, "uint16"))
         rounded = word + uint32(0x7FFF, word) + (word >> uint32(16, word) & uint32(1, word))
         if rounding in (Rounding.ANY_TIE, Rounding.MAY_FLUSH):
             rounded = word + uint32(0x8000, word)
@@ -92,8 +108,7 @@ class VectorUnit(ABC):
             rounded = ir.select(value == value, rounded, word | uint32(0x400000, word))
         if not woven:
             return cast(rounded >> uint32(16, word), "uint16")
-        even, odd = halves(ir.let(rounded))
-        return ir.bits(even >> uint32(16, even) | odd & uint32(0xFFFF0000, odd), "uint16")
+        return high_halves(*halves(ir.let(rounded)))
 
     @abstractmethod
     def to_int8(self, value: Expr, woven: bool) -> Expr:

@@ -14,6 +14,7 @@ from tecore.intrinsics.portable import (
     cast,
     fma,
     halves,
+    low_halves,
     saturate,
     uint32,
     unweave,
@@ -67,8 +68,7 @@ class X86Unit(VectorUnit):
         # NaN converts to 0x80000000, so keeping the low 16 bits turns it into 0 for free.
         first, second = (self._to_int32(half) for half in halves(value))
         if woven:
-            pairs = first & uint32(0xFFFF, first) | second << uint32(16, second)
-            return saturate(ir.bits(pairs, "int16"), "int8")
+            return saturate(ir.bits(low_halves(first, second), "int16"), "int8")
         return saturate(cast(ir.concat([first, second]), "int16"), "int8")
 
     def _to_int32(self, register: Expr) -> Expr:
