@@ -46,6 +46,7 @@ def peak(context: Context) -> None:
 
 def bandwidth(context: Context) -> None:
     """Read `data` once, on all threads."""
+    context.micro_kernel = f"{context.target.name}-vector"
     words = CACHE_LINE // 4
     with context.entry(Array("data", "int32", ("words",))) as call:
         run = ir.let(call["words"] // (call.threads * _STREAMS * words) * words)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import tecore
 from tecore.bench import chart, report, suite
-from tecore.bench.peers import PEERS, find_peers
+from tecore.bench.peers import PEERS, find_peers, start_torch
 from tecore.bench.runner import measure
 from tecore.cpu import cpu_name
 from tecore.models import read_model
@@ -57,6 +57,8 @@ def _measure_all(args: argparse.Namespace) -> report.Record:
 
     model = read_model(args.model)
     dtype = args.dtype or model.dtype
+    if args.peers:
+        start_torch()
     if args.kernels:
         tecore.load(args.kernels)
     if args.threads:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 from collections.abc import Callable, Sequence
@@ -24,6 +25,12 @@ class Peer:
 
     def setups(self, workload: Workload) -> Sequence[Setup]:
         return self.ways.get(workload.op, ())
+
+
+def start_torch() -> None:
+    """Whoever loads OpenMP first sets how it waits, and the peers must have their own setting."""
+    with contextlib.suppress(Exception):  # `find_peers` reports a torch that does not load
+        importlib.import_module("torch")
 
 
 def find_peers(packages: Sequence[str], threads: int) -> tuple[list[Peer], dict[str, str]]:
