@@ -11,10 +11,13 @@ from tecore.compute import norms, small_ops
 from tecore.intrinsics import Rounding
 from tecore.ir import Expr, Pointer
 from tecore.ir.entry import ANY_SHAPE, Arguments, Array, Scalar
+from tecore.ir.memory import CACHE_LINE
 from tecore.ir.views import View
 from tecore.schedules.context import Context
 from tecore.schedules.row_loop import RowLoop
 from tecore.schedules.rows import Row, RowSchedule
+
+_AHEAD_BYTES = 2048  # the two halves of a head defeat the hardware's prefetcher
 
 
 @dataclass(eq=False)
@@ -42,6 +45,10 @@ class _Alternate:
 
 def _rotate_head(context: Context, head: Pointer, angles: Pointer, pairs: Expr, neox: bool) -> None:
     schedule = RowSchedule(context.unit, pairs)
+    if context.knob("prefetch"):
+        ahead = head + _AHEAD_BYTES // ir.ITEM_BYTES[head.dtype]
+        with ir.loop(0, 2 * pairs, CACHE_LINE // ir.ITEM_BYTES[head.dtype]) as line:
+            ahead.prefetch(line)
     even = _Alternate(head)
     sides: list[Row] = [head, head + pairs] if neox else [even, _Alternate(head, even)]
     tensors: list[te.Tensor] = [schedule.input(each) for each in (*sides, angles, angles + pairs)]
