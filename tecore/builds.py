@@ -118,7 +118,7 @@ def build(
         say(f"not covered: {part}")
     if chosen.arch != host_target().arch:
         say(f"cross-compiling for {chosen.arch} ({chosen.name}) on this {host_target().arch} host")
-    has_int8 = any(spec.dtype == "int8" for spec in specs)
+    has_int8 = any(spec.op == "quant_linear" for spec in specs)
     if has_int8 and "bf16" in chosen.features and "i8mm" not in chosen.features:
         say("int8 will use SDOT; add +i8mm to the target for SMMLA, if the CPU has it")
     return export(Path(output), specs, chosen, shape.name if shape else "", progress)
