@@ -7,10 +7,18 @@ from typing import Any
 
 from tecore.intrinsics import arm, x86
 from tecore.intrinsics.instruction import Instruction, MicroKernel
-from tecore.intrinsics.portable import Rounding, VectorUnit
+from tecore.intrinsics.portable import Rounding, StreamingUnit, VectorUnit
 from tecore.target import Target
 
-__all__ = ["Instruction", "MicroKernel", "Rounding", "VectorUnit", "micro_kernels", "vector_unit"]
+__all__ = [
+    "Instruction",
+    "MicroKernel",
+    "Rounding",
+    "StreamingUnit",
+    "VectorUnit",
+    "micro_kernels",
+    "vector_unit",
+]
 
 _ISAS: dict[str, Any] = {"x86_64": x86, "aarch64": arm}
 

@@ -11,14 +11,16 @@ from tecore.compute.matmul import widen
 from tecore.intrinsics.instruction import Instruction
 from tecore.ir import Expr
 
+ROUNDER = 1.5 * 2.0**23  # adding it rounds to an integer, and leaves that in the low bits
+
 
 class Rounding(Enum):
-    """What a conversion to bfloat16 may assume. Each allows what those before it do."""
+    """What a narrowing conversion may assume. Each allows what those before it do."""
 
     ANY_INPUT = auto()
     FROM_BF16 = auto()  # a NaN came from bfloat16 data, so rounding cannot carry out of its payload
-    # The value carries float32 rounding errors already, so an exact tie may go away from zero
-    # rather than to even. That takes one instruction in place of four.
+    # The value carries float32 rounding errors already, so what looks like a tie may go either
+    # way. To bfloat16, that takes one instruction in place of four.
     ANY_TIE = auto()
     MAY_FLUSH = auto()  # denormals may become zero
 
@@ -75,7 +77,6 @@ class VectorUnit(ABC):
 
     lanes: int  # of float32 in a register
     weaves: bool = False
-    streams: bool = False  # whether `stream` is worth using
     wrapper_files: tuple[str, ...] = ()
 
     @property
@@ -114,12 +115,21 @@ class VectorUnit(ABC):
     def to_int8(self, value: Expr, woven: bool) -> Expr:
         """Round half to even and saturate, for magnitudes below 2^15. NaN gives 0."""
 
-    def stream(self, address: Expr, value: Expr) -> None:
-        """Store whole registers past the caches, at an address aligned to a register."""
-        raise NotImplementedError
+    def product_to_int8(self, a: Expr, b: Expr, woven: bool) -> Expr:
+        """The same for a product, which need not be rounded to float32 first."""
+        return self.to_int8(a * b, woven)
 
+
+class StreamingUnit(VectorUnit):
+    """A unit whose stores can bypass the caches, and gain by it."""
+
+    @abstractmethod
+    def stream(self, address: Expr, value: Expr) -> None:
+        """Store whole registers, at an address aligned to a register."""
+
+    @abstractmethod
     def finish_streaming(self) -> None:
-        raise NotImplementedError
+        """Make this thread's streamed stores visible to the others."""
 
 
 def fma(name: str, unit: VectorUnit, dtype: str, columns: int, woven: bool = False) -> Instruction:

@@ -9,12 +9,14 @@ from tvm import tirx
 from tecore import ir
 from tecore.intrinsics.instruction import Instruction, MicroKernel
 from tecore.intrinsics.portable import (
+    ROUNDER,
     Rounding,
-    VectorUnit,
+    StreamingUnit,
     cast,
     fma,
     halves,
     low_halves,
+    multiply_add,
     saturate,
     uint32,
     unweave,
@@ -24,7 +26,7 @@ from tecore.target import Target
 
 
 @dataclass(frozen=True)
-class X86Unit(VectorUnit):
+class X86Unit(StreamingUnit):
     has_f16c: bool = True
     has_bf16: bool = False
 
@@ -71,6 +73,12 @@ class X86Unit(VectorUnit):
             return saturate(ir.bits(low_halves(first, second), "int16"), "int8")
         return saturate(cast(ir.concat([first, second]), "int16"), "int8")
 
+    def product_to_int8(self, a: Expr, b: Expr, woven: bool) -> Expr:
+        if not woven:  # only a NaN that came from bfloat16 has zeros in its low 16 bits
+            return super().product_to_int8(a, b, woven)
+        words = ir.let(ir.bits(multiply_add(a, b, ir.splat(ROUNDER, self.chunk)), "uint32"))
+        return saturate(ir.bits(low_halves(*halves(words)), "int16"), "int8")
+
     def _to_int32(self, register: Expr) -> Expr:
         dtype = f"uint32x{self.lanes}"
         if self.lanes == 16:
@@ -93,7 +101,6 @@ def vector_unit(target: Target) -> X86Unit:
     return X86Unit(
         lanes=16 if "avx512" in features else 8 if "avx2" in features else 4,
         weaves=True,
-        streams=True,
         wrapper_files=("x86.ll",),
         has_f16c="avx2" in features,
         has_bf16="avx512bf16" in features,

@@ -10,11 +10,10 @@ from tvm import te, tirx
 
 from tecore import ir
 from tecore.intrinsics import Rounding, VectorUnit
-from tecore.intrinsics.portable import cast, multiply_add
+from tecore.intrinsics.portable import ROUNDER, cast, multiply_add
 from tecore.ir import Expr
 
 _LLVM_NAMES = {"tirx.fabs": "fabs", "tirx.sqrt": "sqrt"}
-_ROUNDER = 1.5 * 2.0**23
 
 
 def _callee(node: Expr) -> str:
@@ -23,7 +22,7 @@ def _callee(node: Expr) -> str:
 
 class Lanes:
     """The `width` elements from `start`. A tail narrower than a chunk is repeated to fill one,
-    so it runs the very same instructions. Whatever does not depend on the position stays scalar.
+    so it runs the same arithmetic. Whatever does not depend on the position stays scalar.
     """
 
     def __init__(
@@ -31,12 +30,13 @@ class Lanes:
         unit: VectorUnit,
         rows: Mapping[Any, Any],
         scalars: Mapping[Any, Expr],
+        roundings: Mapping[int, Rounding],
         start: Expr,
         width: int,
         woven: bool,
     ) -> None:
         self._unit, self._rows, self._scalars = unit, rows, scalars
-        self._rounding = Rounding.ANY_INPUT
+        self._roundings = roundings
         self._start, self._width, self._woven = start, width, woven
         self._positions: set[Any] = set()
         self._known: dict[Any, Expr] = {}
@@ -47,11 +47,10 @@ class Lanes:
     def reduced(self, tensor: te.Tensor) -> Expr:
         """The terms that these elements add to a reduction."""
         reduction = tensor.op.body[0]
-        self._positions.add(_key(reduction.axis[0].var))
+        self._positions.add(identity(reduction.axis[0].var))
         return self._value(reduction.source[0])
 
-    def stored(self, tensor: te.Tensor, rounding: Rounding) -> Expr:
-        self._rounding = rounding
+    def stored(self, tensor: te.Tensor) -> Expr:
         return ir.pick(self.vector(self._stage(tensor)), range(self._width))
 
     def vector(self, value: Expr) -> Expr:
@@ -79,22 +78,22 @@ class Lanes:
                 loaded = self._rows[tensor.op].load(self._start, self._width)
                 value = ir.pick(loaded, (lane % self._width for lane in range(self._unit.chunk)))
             else:
-                self._positions.add(_key(tensor.op.axis[0].var))
+                self._positions.add(identity(tensor.op.axis[0].var))
                 value = self._value(tensor.op.body[0])
             self._known[tensor.op] = ir.let(value)
         return self._known[tensor.op]
 
     def _value(self, node: Expr) -> Expr:
-        if _key(node) not in self._known:
-            self._known[_key(node)] = ir.let(self._lower(node))
-        return self._known[_key(node)]
+        if identity(node) not in self._known:
+            self._known[identity(node)] = ir.let(self._lower(node))
+        return self._known[identity(node)]
 
     def _alike(self, *nodes: Expr) -> list[Expr]:
         values = [self._value(node) for node in nodes]
         return [ir.splat(value, max(map(ir.lanes_of, values))) for value in values]
 
     def _lower(self, node: Expr) -> Expr:
-        if _key(node) in self._positions:
+        if identity(node) in self._positions:
             return self.vector(ir.index(self._start)) + cast(self._order(), "int64")
         if isinstance(node, tirx.Var | tirx.IntImm | tirx.FloatImm):
             return node
@@ -119,23 +118,28 @@ class Lanes:
         if name == "tirx.reinterpret":
             return ir.bits(operand, ir.dtype_of(node))
         if name == "tirx.nearbyint":  # exact below 2^22, and baseline x86 has no instruction
-            return ir.let(operand + _ROUNDER) - _ROUNDER
+            return ir.let(operand + ROUNDER) - ROUNDER
         return ir.llvm(_LLVM_NAMES[name], ir.dtype_of(operand), operand)
 
     def _convert(self, node: Expr) -> Expr:
         source, result, unit = ir.dtype_of(node.value), ir.dtype_of(node), self._unit
+        rounding = self._roundings.get(identity(node), Rounding.ANY_INPUT)
         if result == "int8" and _callee(node.value) == "tirx.nearbyint":
-            return unit.to_int8(self._value(node.value.args[0]), self._woven)
-        if result == "int32" and _key(node.value) in self._positions:
+            level = node.value.args[0]
+            if rounding is Rounding.ANY_TIE and isinstance(level, tirx.Mul):
+                a, b = self._alike(level.a, level.b)
+                return unit.product_to_int8(a, b, self._woven)
+            return unit.to_int8(self._value(level), self._woven)
+        if result == "int32" and identity(node.value) in self._positions:
             return self.vector(ir.index(self._start).astype("int32")) + self._order()
         value = self._value(node.value)
         if source in ("bfloat16", "float16"):
             return unit.widen(value, source, self._woven and ir.lanes_of(value) > 1)
         if result == "bfloat16":
-            return unit.to_bfloat16(value, self._rounding, self._woven)
+            return unit.to_bfloat16(value, rounding, self._woven)
         return unit.to_float16(value) if result == "float16" else cast(value, result)
 
 
-def _key(node: Expr) -> int:
+def identity(node: Expr) -> int:
     """A node's identity: `==` on expressions builds a comparison."""
     return node.__chandle__()

@@ -14,10 +14,8 @@ from tecore.ir.entry import ANY_SHAPE, Arguments, Array, Scalar
 from tecore.ir.memory import CACHE_LINE
 from tecore.ir.views import View
 from tecore.schedules.context import Context
-from tecore.schedules.row_loop import RowLoop
+from tecore.schedules.row_loop import AHEAD_BYTES, RowLoop
 from tecore.schedules.rows import Row, RowSchedule
-
-_AHEAD_BYTES = 2048  # the two halves of a head defeat the hardware's prefetcher
 
 
 @dataclass(eq=False)
@@ -45,8 +43,8 @@ class _Alternate:
 
 def _rotate_head(context: Context, head: Pointer, angles: Pointer, pairs: Expr, neox: bool) -> None:
     schedule = RowSchedule(context.unit, pairs)
-    if context.knob("prefetch"):
-        ahead = head + _AHEAD_BYTES // ir.ITEM_BYTES[head.dtype]
+    if context.knob("prefetch"):  # the two halves of a head defeat the hardware's prefetcher
+        ahead = head + AHEAD_BYTES // ir.ITEM_BYTES[head.dtype]
         with ir.loop(0, 2 * pairs, CACHE_LINE // ir.ITEM_BYTES[head.dtype]) as line:
             ahead.prefetch(line)
     even = _Alternate(head)
@@ -110,7 +108,7 @@ def rotary_embedding(context: Context) -> None:
                     _rotate_head(context, start, Pointer(angles, dtype), pairs, is_neox)
 
         work = ir.let((call.query.count + call.key.count) // tirx.max(tokens, 1))
-        with RowLoop(context, call, tokens, work).each() as token:
+        with RowLoop(context, call, tokens, work).share() as share, ir.loop(*share) as token:
             angles = call.cos_sin_cache.row(call.positions.data[token]).address
             for view, rows, heads in shapes:
                 with ir.loop(token * rows, (token + 1) * rows) as row:

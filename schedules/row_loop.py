@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tvm import tirx
 
 from tecore import ir
-from tecore.intrinsics import VectorUnit
+from tecore.intrinsics import StreamingUnit
 from tecore.ir import Expr, Pointer
 from tecore.ir.entry import Arguments, Array
-from tecore.ir.views import View
+from tecore.ir.views import RAGGED, View
 from tecore.schedules.context import Context, Knob, Space
-from tecore.schedules.rows import Row, RowSchedule
+from tecore.schedules.rows import Row, RowSchedule, Staged
 from tecore.spec import Spec
 from tecore.target import Target
 
 # Work for each element, against a plain norm's.
 _EFFORT = {"silu_and_mul": 4, "fused_add_rms_norm": 2, "fused_add_rms_norm_quant": 2}
+AHEAD_BYTES = 2048  # how far prefetches within a row look: about the latency of memory
+
+Rows = Callable[[Expr], Row]  # from a row's index
+Define = Callable[[RowSchedule, Expr], None]  # binds the definition of the row with this index
 
 
 def _knobs(spec: Spec, target: Target) -> list[Knob]:
@@ -40,7 +44,7 @@ SPACE = Space(_knobs)
 class _Streamed:
     """An output row that bypasses the caches."""
 
-    unit: VectorUnit
+    unit: StreamingUnit
     row: Pointer
 
     @property
@@ -67,35 +71,69 @@ class RowLoop:
             ir.finish()
 
     @contextmanager
-    def each(self) -> Iterator[Expr]:
+    def share(self) -> Iterator[tuple[Expr, Expr]]:
+        """The first row of each task, and where it stops."""
         rows, context = self._rows, self._context
         effort = _EFFORT.get(context.spec.op, 1)
         wanted = rows * self._length * effort // context.knob("grain")
         tasks = ir.let(ir.clamp(wanted, 1, tirx.min(self._threads, rows)))
         with ir.parallel(tasks) as task:
-            start, self._stop = ir.part(rows, tasks, task)
-            with ir.loop(start, self._stop) as self._row:
-                yield self._row
-            if context.unit.streams:
+            self._first, self._stop = ir.part(rows, tasks, task)
+            yield self._first, self._stop
+            if isinstance(unit := context.unit, StreamingUnit):
                 with ir.when(self._is_large()):
-                    context.unit.finish_streaming()
+                    unit.finish_streaming()
 
-    def schedule(self, *inputs: View) -> RowSchedule:
-        context = self._context
-        unroll = context.knob("unroll")
-        schedule = RowSchedule(context.unit, self._length, unroll=unroll)
-        for view in inputs if context.knob("prefetch") else ():
-            schedule.prefetch(view.row(tirx.min(self._row + 1, self._stop - 1)))
-        return schedule
+    def staged(self, memory: Pointer) -> Staged:
+        return Staged(memory, self._context.unit.weaves and self._context.dtype == "bfloat16")
 
-    def outputs(self, view: View, source: View) -> Iterator[Row]:
-        """The row of a result that is not read again, in each way that it may be written."""
-        unit, row = self._context.unit, view.row(self._row)
-        aligned = row.address % (4 * unit.lanes) == 0
+    def schedule(self) -> RowSchedule:
+        return RowSchedule(self._context.unit, self._length, unroll=self._context.knob("unroll"))
+
+    def one_by_one(self, define: Define, *inputs: View) -> None:
+        """Finish each of the task's rows before the next, whose `inputs` are prefetched."""
+        with ir.loop(self._first, self._stop) as row:
+            schedule = self.schedule()
+            for view in inputs if self._context.knob("prefetch") else ():
+                schedule.prefetch(view.row(tirx.min(row + 1, self._stop - 1)))
+            define(schedule, row)
+            schedule.run()
+
+    def overlapped(self, define: Define, *inputs: View) -> None:
+        """For a definition of two sweeps: the second of each row shares a loop with the first of
+        the next. Loads and stores then flow evenly, and no row waits for its reductions."""
+        schedule = self.schedule()
+        define(schedule, self._first)
+        totals = [ir.Cell(total) for total in schedule.begin()]
+
+        def resumed(row: Expr) -> RowSchedule:
+            schedule = self.schedule()
+            define(schedule, row)
+            schedule.resume([total.get() for total in totals])
+            return schedule
+
+        with ir.loop(self._first + 1, self._stop) as row:
+            schedule = resumed(row - 1)
+            define(schedule, row)
+            for view in inputs if self._context.knob("prefetch") else ():
+                schedule.prefetch(view.row(row) + AHEAD_BYTES // ir.ITEM_BYTES[view.dtype])
+            for total, value in zip(totals, schedule.begin(), strict=True):
+                total.set(value)
+        resumed(self._stop - 1).run()
+
+    def outputs(self, view: View, source: View) -> Iterator[Rows]:
+        """The rows of a result that is not read again, in each way that it may be written."""
+        unit = self._context.unit
+        if not isinstance(unit, StreamingUnit):
+            yield view.row
+            return
+        step = view.row_stride * ir.ITEM_BYTES[view.dtype]
+        aligned = (view.data.base | step) % (4 * unit.lanes) == 0
         # In place, its lines are cached anyway.
-        wanted = tirx.all(self._is_large(), aligned, view.data.base != source.data.base)
-        for streamed in ir.switch(wanted) if unit.streams else [False]:
-            yield _Streamed(unit, row) if streamed else row
+        apart = view.data.base != source.data.base
+        wanted = tirx.all(self._is_large(), view.row_stride != RAGGED, aligned, apart)
+        for streamed in ir.switch(wanted):
+            yield (lambda row: _Streamed(unit, view.row(row))) if streamed else view.row
 
     def _is_large(self) -> Expr:
         size = self._rows * self._length * ir.ITEM_BYTES[self._context.dtype]

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import partial
+
 from tvm import te, tirx
 
 from tecore import ir
@@ -11,10 +14,12 @@ from tecore.ir import Expr
 from tecore.ir.entry import ANY_SHAPE, ROWS, Arguments, Array, Scalar
 from tecore.ir.views import View
 from tecore.schedules.context import Context
-from tecore.schedules.row_loop import RowLoop
-from tecore.schedules.rows import RowSchedule
+from tecore.schedules.row_loop import Define, RowLoop, Rows
+from tecore.schedules.rows import Row, RowSchedule
 
 _ROW = (ROWS, "hidden")
+# A task keeps the weights as float32 if it has this many rows to repay that, up to this length.
+_STAGING_ROWS, _STAGING_LENGTH = 3, 1 << 16
 
 
 def _quantised_outputs() -> list[Array]:
@@ -26,13 +31,16 @@ def _quantised_outputs() -> list[Array]:
 
 
 def _store_quantised(
-    schedule: RowSchedule, call: Arguments, row: Expr, result: quant.QuantisedRow
+    schedule: RowSchedule,
+    call: Arguments,
+    row: Expr,
+    result: quant.QuantisedRow,
+    rounding: Rounding,
 ) -> None:
-    schedule.output(result.values, call.out.row(row))
-    if result.azp is None:
-        (call.scale.data[row],) = schedule.run(result.scale)
-    else:
-        call.scale.data[row], call.azp.data[row] = schedule.run(result.scale, result.azp)
+    schedule.output(result.values, call.out.row(row), rounding)
+    schedule.output(result.scale, call.scale.data + row)
+    if result.azp is not None:
+        schedule.output(result.azp, call.azp.data + row)
 
 
 def norm(context: Context) -> None:
@@ -49,44 +57,77 @@ def norm(context: Context) -> None:
         Scalar("epsilon", "float32"),
     ) as call:
         call.require(call.epsilon >= 0.0, "epsilon is negative or NaN; wanted 0 or more")
-        rows = RowLoop(context, call, call["rows"], call["hidden"])
+        hidden = call["hidden"]
+        rows = RowLoop(context, call, call["rows"], hidden)
+        inputs = [call.input, *([call.residual] if fused else [])]
 
         def begin(
-            row: Expr, has_weight: bool
-        ) -> tuple[RowSchedule, te.Tensor, te.Tensor, te.Tensor | None]:
-            """A schedule, and in it the row to scale, its inverse RMS and the weight."""
-            schedule = rows.schedule(call.input, *([call.residual] if fused else []))
+            weights: Row | None, schedule: RowSchedule, row: Expr
+        ) -> tuple[te.Tensor, te.Tensor, te.Tensor | None]:
+            """The row to scale, its inverse RMS and the weight."""
             x = exact = schedule.input(call.input.row(row))
-            weight = schedule.input(call.weight.data, "weight") if has_weight else None
+            weight = schedule.input(weights, "weight") if weights else None
             if fused:
                 exact = norms.add_residual(x, schedule.input(call.residual.row(row), "residual"))
                 x = norms.converted(exact, dtype)
                 schedule.output(x, call.new_residual.row(row), Rounding.FROM_BF16)
-            return schedule, x, norms.inverse_rms(exact, call.epsilon), weight
+            return x, norms.inverse_rms(exact, call.epsilon), weight
 
-        with rows.each() as row:
-            for has_weight in ir.switch(call.weight.present):
-                if quantised:
-                    for symmetric in ir.switch(tirx.Not(call.azp.present)):
-                        schedule, x, factor, weight = begin(row, has_weight)
-                        result = quant.dynamic(norms.weighted(x, weight), symmetric, factor)
-                        _store_quantised(schedule, call, row, result)
-                else:
-                    for out in rows.outputs(call.out, call.input):
-                        schedule, x, factor, weight = begin(row, has_weight)
-                        y = norms.converted(norms.normalised(x, factor, weight), dtype)
-                        schedule.output(y, out, Rounding.ANY_TIE)
-                        schedule.run()
+        def to_float(weights: Row | None, out: Rows, schedule: RowSchedule, row: Expr) -> None:
+            y = norms.normalised(*begin(weights, schedule, row))
+            schedule.output(norms.converted(y, dtype), out(row), Rounding.ANY_TIE)
+
+        def to_int8(
+            weights: Row | None, kept: Row | None, symmetric: bool, schedule: RowSchedule, row: Expr
+        ) -> None:
+            x, factor, weight = begin(weights, schedule, row)
+            y = norms.weighted(x, weight)
+            if kept:
+                schedule.output(y, kept)
+            result = quant.dynamic(y, symmetric, factor)
+            _store_quantised(schedule, call, row, result, Rounding.ANY_TIE)
+
+        def forms(weights: Row | None, kept: Row | None = None) -> Iterator[Define]:
+            if quantised:
+                for symmetric in ir.switch(tirx.Not(call.azp.present)):
+                    yield partial(to_int8, weights, kept, symmetric)
+            else:
+                for out in rows.outputs(call.out, call.input) if kept else [call.out.row]:
+                    yield partial(to_float, weights, out)
+
+        with rows.share() as (first, stop):
+            with ir.when(tirx.any(stop - first < _STAGING_ROWS, hidden > _STAGING_LENGTH)):
+                for has_weight in ir.switch(call.weight.present):
+                    for define in forms(call.weight.data if has_weight else None):
+                        rows.one_by_one(define, *inputs)
+            with ir.otherwise(), ir.scratch(*[("float32", hidden)] * 2) as spare:
+                weights, kept = map(rows.staged, spare)
+                _widen_weights(rows, call.weight, weights)
+                for define in forms(weights, kept):
+                    rows.overlapped(define, *inputs)
+
+
+def _widen_weights(rows: RowLoop, weight: View, widened: Row) -> None:
+    for present in ir.switch(weight.present):
+        schedule = rows.schedule()
+        if present:
+            schedule.output(norms.converted(schedule.input(weight.data), "float32"), widened)
+        else:
+            schedule.output(te.compute((schedule.length,), lambda _: 1.0, "ones"), widened)
+        schedule.run()
 
 
 def dynamic_quant(context: Context) -> None:
     with context.entry(*_quantised_outputs(), Array("input", context.dtype, _ROW)) as call:
+
+        def define(symmetric: bool, schedule: RowSchedule, row: Expr) -> None:
+            result = quant.dynamic(schedule.input(call.input.row(row)), symmetric)
+            _store_quantised(schedule, call, row, result, Rounding.ANY_INPUT)
+
         rows = RowLoop(context, call, call["rows"], call["hidden"])
-        with rows.each() as row:
+        with rows.share():
             for symmetric in ir.switch(tirx.Not(call.azp.present)):
-                schedule = rows.schedule(call.input)
-                result = quant.dynamic(schedule.input(call.input.row(row)), symmetric)
-                _store_quantised(schedule, call, row, result)
+                rows.overlapped(partial(define, symmetric), call.input)
 
 
 def static_parameters(call: Arguments, scale: View, azp: View) -> tuple[Expr, Expr]:
@@ -108,11 +149,13 @@ def static_quant(context: Context) -> None:
     ) as call:
         scale, azp = static_parameters(call, call.scale, call.azp)
         rows = RowLoop(context, call, call["rows"], call["hidden"])
-        with rows.each() as row:
-            schedule = rows.schedule(call.input)
+
+        def define(schedule: RowSchedule, row: Expr) -> None:
             values = quant.static(schedule.input(call.input.row(row)), scale, azp)
             schedule.output(values, call.out.row(row))
-            schedule.run()
+
+        with rows.share():
+            rows.one_by_one(define, call.input)
 
 
 def silu_and_mul(context: Context) -> None:
@@ -124,9 +167,12 @@ def silu_and_mul(context: Context) -> None:
         message = "input has length {} in its last dimension; wanted twice the {} of out"
         call.require(whole == 2 * half, message, whole, half)
         rows = RowLoop(context, call, call["rows"], half)
-        with rows.each() as row:
+
+        def define(out: Rows, schedule: RowSchedule, row: Expr) -> None:
+            source = call.input.row(row)
+            gate, up = schedule.input(source, "gate"), schedule.input(source + half, "up")
+            schedule.output(small_ops.silu_and_mul(gate, up), out(row), Rounding.ANY_TIE)
+
+        with rows.share():
             for out in rows.outputs(call.out, call.input):
-                schedule, source = rows.schedule(), call.input.row(row)
-                gate, up = schedule.input(source, "gate"), schedule.input(source + half, "up")
-                schedule.output(small_ops.silu_and_mul(gate, up), out, Rounding.ANY_TIE)
-                schedule.run()
+                rows.one_by_one(partial(define, out))

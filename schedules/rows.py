@@ -19,7 +19,7 @@ from tecore.intrinsics import Rounding, VectorUnit
 from tecore.intrinsics.portable import halves
 from tecore.ir import Expr, Pointer
 from tecore.ir.memory import CACHE_LINE
-from tecore.schedules.lanes import Lanes
+from tecore.schedules.lanes import Lanes, identity
 
 _SUM_BLOCK = 2048  # sums restart after this many elements, which bounds their rounding error
 
@@ -31,6 +31,21 @@ class Row(Protocol):
     def dtype(self) -> str: ...
     def load(self, start: Expr, lanes: int) -> Expr: ...
     def store(self, start: Expr, value: Expr) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Staged:
+    """A float32 row that only sweeps use, so its chunks may stay `woven`."""
+
+    memory: Pointer
+    woven: bool
+    dtype: str = "float32"
+
+    def load(self, start: Expr, lanes: int) -> Expr:
+        return self.memory.load(start, lanes)
+
+    def store(self, start: Expr, value: Expr) -> None:
+        self.memory.store(start, value)
 
 
 @dataclass(frozen=True)
@@ -49,6 +64,10 @@ def _is_reduction(tensor: te.Tensor) -> bool:
     return isinstance(tensor.op, te.ComputeOp) and isinstance(tensor.op.body[0], tirx.Reduce)
 
 
+def _is_swept(tensor: te.Tensor) -> bool:
+    return bool(tensor.ndim) or _is_reduction(tensor)
+
+
 class RowSchedule:
     """Bind a definition's inputs and outputs to memory, then `run` it.
 
@@ -64,12 +83,11 @@ class RowSchedule:
         unroll: int = 1,
     ) -> None:
         self.unit, self.length = unit, ir.let(ir.index(length))
-        self._roundings: dict[Any, Rounding] = {}
+        self._roundings: dict[int, Rounding] = {}  # by the cast that a stage ends in
         self._multiple, self._unroll = multiple, unroll
         self._inputs: dict[Any, Row] = {}
         self._outputs: list[tuple[te.Tensor, Row]] = []
         self._scalars: dict[Any, Expr] = {}
-        self._sweeps: dict[Any, int] = {}
         self._upcoming: list[Pointer] = []
 
     def input(self, row: Row, name: str = "x") -> te.Tensor:
@@ -78,37 +96,86 @@ class RowSchedule:
         return tensor
 
     def output(self, tensor: te.Tensor, row: Row, rounding: Rounding = Rounding.ANY_INPUT) -> None:
-        """Store a stage. Later sweeps read it back from there, so it may overwrite an input."""
+        """Store a row or a scalar. Later sweeps read it back, so it may overwrite an input."""
         self._outputs.append((tensor, row))
-        self._roundings[tensor.op] = rounding
+        if isinstance(tensor.op, te.ComputeOp):
+            self._roundings[identity(tensor.op.body[0])] = rounding
 
     def prefetch(self, row: Pointer) -> None:
-        """Fetch a row that is needed next during the last sweep, which mostly stores."""
+        """Fetch memory that is needed next, in step with the last sweep that is emitted."""
         self._upcoming.append(row)
 
     def run(self, *results: te.Tensor) -> list[Expr]:
         """Emit the sweeps, and return the values of the scalar stages `results`."""
-        roots = [*(tensor for tensor, _ in self._outputs), *results]
-        ir.note_definition(roots)
-        stages = _in_order(roots)
-        for stage in stages:
-            waits = (self._sweeps[each.op] + _is_reduction(each) for each in _sources(stage))
-            self._sweeps[stage.op] = max(waits, default=0)
-        last = max((self._sweeps[t.op] for t in stages if t.ndim or _is_reduction(t)), default=0)
-        for sweep in range(last + 2):
-            due = [stage for stage in stages if self._sweeps[stage.op] == sweep]
-            for stage in due:
-                if not stage.ndim and not _is_reduction(stage):
-                    self._scalars[stage.op] = self._lanes(0, 1, False).scalar(stage)
-            reductions = [_Reduction.of(stage) for stage in due if _is_reduction(stage)]
-            outputs = [pair for pair in self._outputs if self._sweeps[pair[0].op] == sweep]
-            if reductions or outputs:
-                self._sweep(reductions, outputs, self._upcoming if sweep == last else [])
-                self._inputs.update((tensor.op, row) for tensor, row in outputs)
+        sweeps = self._plan(results)
+        last = max((n for n, due in enumerate(sweeps) if any(map(_is_swept, due))), default=0)
+        for number, due in enumerate(sweeps):
+            self._emit(due, self._upcoming if number == last else [])
         return [self._scalars[tensor.op] for tensor in results]
 
+    def begin(self) -> list[Expr]:
+        """Emit the first sweep alone, and return the totals of its reductions."""
+        due = self._plan(())[0]
+        self._emit(due, self._upcoming)
+        return [self._scalars[stage.op] for stage in due if _is_reduction(stage)]
+
+    def resume(self, totals: Sequence[Expr]) -> None:
+        """Take up what is bound so far where `begin` left it in another schedule."""
+        due = self._plan(())[0]
+        self._scalars.update(zip((t.op for t in due if _is_reduction(t)), totals, strict=True))
+        self._inputs.update((tensor.op, row) for tensor, row in self._take_outputs(due))
+
+    def _plan(self, results: Sequence[te.Tensor]) -> list[list[te.Tensor]]:
+        """The stages that are still to do, grouped by how many sweeps each waits for."""
+        roots = [*(tensor for tensor, _ in self._outputs), *results]
+        ir.note_definition(roots)
+        waits: dict[Any, int] = {}
+        sweeps: list[list[te.Tensor]] = [[]]
+
+        def visit(stage: te.Tensor) -> int:
+            if stage.op in self._inputs or stage.op in self._scalars:
+                return 0
+            if stage.op not in waits:
+                waits[stage.op] = max(map(visit, stage.op.input_tensors), default=0)
+                if waits[stage.op] == len(sweeps):
+                    sweeps.append([])
+                sweeps[waits[stage.op]].append(stage)
+            return waits[stage.op] + _is_reduction(stage)
+
+        for root in roots:
+            visit(root)
+        return sweeps
+
+    def _take_outputs(self, due: Sequence[te.Tensor]) -> list[tuple[te.Tensor, Row]]:
+        ops = {stage.op for stage in due}
+        taken = [pair for pair in self._outputs if pair[0].op in ops]
+        self._outputs = [pair for pair in self._outputs if pair[0].op not in ops]
+        return taken
+
+    def _emit(self, due: Sequence[te.Tensor], upcoming: Sequence[Pointer]) -> None:
+        scalars = [stage for stage in due if not _is_swept(stage)]
+        for stage in scalars:
+            self._scalars[stage.op] = self._lanes(0, 1, False).scalar(stage)
+        for tensor, row in self._take_outputs(scalars):
+            row.store(0, self._scalars[tensor.op])
+        reductions = [_Reduction.of(stage) for stage in due if _is_reduction(stage)]
+        outputs = self._take_outputs(due)
+        if reductions or outputs:
+            self._sweep(reductions, outputs, upcoming)
+            self._inputs.update((tensor.op, row) for tensor, row in outputs)
+
+    def _weaves(self, outputs: Sequence[Row]) -> bool:
+        def suits(row: Row, dtypes: Sequence[str]) -> bool:
+            return row.woven if isinstance(row, Staged) else row.dtype in dtypes
+
+        return (
+            self.unit.weaves
+            and all(suits(row, ["bfloat16"]) for row in self._inputs.values())
+            and all(suits(row, ["bfloat16", "int8", "uint8", "int16"]) for row in outputs)
+        )
+
     def _lanes(self, start: Expr, width: int, woven: bool) -> Lanes:
-        return Lanes(self.unit, self._inputs, self._scalars, start, width, woven)
+        return Lanes(self.unit, self._inputs, self._scalars, self._roundings, start, width, woven)
 
     def _sweep(
         self,
@@ -117,11 +184,7 @@ class RowSchedule:
         upcoming: Sequence[Pointer],
     ) -> None:
         chunk = self.unit.chunk
-        woven = (
-            self.unit.weaves
-            and all(row.dtype == "bfloat16" for row in self._inputs.values())
-            and all(ir.ITEM_BYTES[row.dtype] < 4 and row.dtype != "float16" for _, row in outputs)
-        )
+        woven = self._weaves([row for _, row in outputs])
         # A sweep that only reduces is bound by latency: give it about eight accumulators.
         unroll = self._unroll if outputs else max(1, 2 * self._unroll // len(reductions))
 
@@ -129,14 +192,14 @@ class RowSchedule:
             return [ir.Cell(ir.splat(each.identity, chunk)) for each in reductions]
 
         def step(start: Expr, width: int, cells: list[ir.Cell]) -> None:
-            lanes = self._lanes(start, width, woven)
+            lanes = self._lanes(start, width, woven and width == chunk)
             for each, cell in zip(reductions, cells, strict=True):
                 value = lanes.reduced(each.tensor)
                 if each.combine is tirx.Add:
                     cell.set(lanes.add_once(value, cell.get()))
                 else:
                     cell.set(each.combine(lanes.vector(value), cell.get()))
-            values = [lanes.stored(tensor, self._roundings[tensor.op]) for tensor, _ in outputs]
+            values = [lanes.stored(tensor) for tensor, _ in outputs]
             for value, (_, row) in zip(values, outputs, strict=True):
                 row.store(start, value)
 
@@ -144,13 +207,13 @@ class RowSchedule:
         done = ir.let(self.length // stride * stride)
 
         def main_loop(first: Expr, last: Expr) -> None:
-            partial = [fresh() for _ in range(unroll)]
+            partial = [fresh() for _ in range(1 if outputs else unroll)]
             with ir.loop(first, last, stride) as start:
                 for row in upcoming:
                     for line in range(0, stride, CACHE_LINE // ir.ITEM_BYTES[row.dtype]):
                         row.prefetch(start + line)
-                for copy, cells in enumerate(partial):
-                    step(start + copy * chunk, chunk, cells)
+                for copy in range(unroll):
+                    step(start + copy * chunk, chunk, partial[copy % len(partial)])
             for position, (each, total) in enumerate(zip(reductions, totals, strict=True)):
                 total.set(_tree(each, [total.get(), *(cells[position].get() for cells in partial)]))
 
@@ -177,22 +240,3 @@ def _tree(reduction: _Reduction, values: list[Expr]) -> Expr:
     while len(values) > 1:
         values = [*values[2:], ir.let(reduction.combine(values[0], values[1]))]
     return values[0]
-
-
-def _sources(tensor: te.Tensor) -> list[te.Tensor]:
-    return list(tensor.op.input_tensors)
-
-
-def _in_order(roots: Sequence[te.Tensor]) -> list[te.Tensor]:
-    """All stages, each after those it reads."""
-    ordered: dict[Any, te.Tensor] = {}
-
-    def visit(tensor: te.Tensor) -> None:
-        if tensor.op not in ordered:
-            for source in _sources(tensor):
-                visit(source)
-            ordered[tensor.op] = tensor
-
-    for root in roots:
-        visit(root)
-    return list(ordered.values())

@@ -11,6 +11,7 @@ from support import (
     Arena,
     each_dtype,
     every_pattern,
+    guarded_bytes,
     leading_shapes,
     normal,
     seeds,
@@ -109,8 +110,42 @@ def test_rows_shared_between_threads(count):
         run_both(Arena(count, DIRECT_LAYOUTS), (131, 1000), BF16)
 
 
+@each_dtype
+@pytest.mark.parametrize("weighted", [True, False])
+def test_each_small_count_of_rows(dtype, weighted, rng):
+    """From three rows on, neighbours share loops and the weights are kept as float32."""
+    x, residual = normal(rng, (2, 6, 109), dtype)
+    weight = normal(rng, 109, dtype) if weighted else None
+    for rows in range(1, 7):
+        expected, total = reference.fused_add_rms_norm(x[:rows], residual[:rows], weight)
+        y, new_residual = tecore.fused_add_rms_norm(x[:rows], residual[:rows], weight)
+        reference.check_equal(new_residual, total)
+        expected.check(y)
+        in_place = x[:rows].copy()
+        ops.rms_norm(in_place, in_place, weight, 1e-6)
+        reference.rms_norm(x[:rows], weight).check(in_place)
+
+
 @pytest.mark.large
 @each_dtype
-@pytest.mark.parametrize("shape", [(513, 4096), (3, 65537), (20001, 3)], ids=str)
+@pytest.mark.parametrize("gap", [0, 1, 32], ids=["dense", "unaligned rows", "aligned rows"])
+def test_outputs_too_large_for_the_caches(dtype, gap, rng):
+    """From 16 MiB, x86 streams the rows past the caches, which faults unless they are aligned."""
+    rows, hidden = (17 << 20) // (4096 * dtype.itemsize), 4096 - 3 * (gap == 32)
+    stride, sample = 4096 + gap, [0, 1, 2, rows // 2 - 1, rows // 2, rows - 1]
+    memory = guarded_bytes(rows * stride * dtype.itemsize).view(dtype)
+    whole = memory[: rows * stride].reshape(rows, stride)
+    x, weight = normal(rng, (rows, 2 * hidden), dtype), normal(rng, hidden, dtype)
+    out = whole[:, :hidden]
+    ops.rms_norm(out, x[:, :hidden], weight, 1e-6)
+    reference.rms_norm(x[sample, :hidden], weight).check(out[sample])
+    ops.silu_and_mul(out, x)
+    reference.silu_and_mul(x[sample]).check(out[sample])
+    assert np.isnan(whole[:, hidden:]).all()
+
+
+@pytest.mark.large
+@each_dtype
+@pytest.mark.parametrize("shape", [(513, 4096), (7, 65537), (20001, 3)], ids=str)
 def test_large(dtype, shape):
     run_both(Arena(0, DIRECT_LAYOUTS), shape, dtype)

@@ -15,6 +15,7 @@ from support import (
     every_pattern,
     leading_shapes,
     normal,
+    poisoned,
     seeds,
     sizes,
     threads,
@@ -141,6 +142,21 @@ def test_every_finite_row_comes_back(dtype, symmetric, hidden, rng):
         noise,
     ]
     run_dynamic(Arena(0, DIRECT_LAYOUTS), np.array(rows).astype(dtype), symmetric)
+
+
+@each_dtype
+@each_form
+@pytest.mark.parametrize("rows", [2, 6])
+def test_special_rows_of_a_quantised_norm(dtype, symmetric, rows, rng):
+    x, weight = normal(rng, (6, 77), dtype), normal(rng, 77, dtype)
+    x[0], x[2, 5] = 0, np.nan
+    weight[[3, 76]] = poisoned(2, dtype)  # NaN with every bit of its payload set
+    x = x[:rows]
+    q = tecore.rms_norm_quant(x, weight, symmetric=symmetric)
+    clean = [row for row in range(rows) if row != 2]
+    sampled = (None if part is None else part[clean] for part in q[:3])
+    reference.check_norm_quant(reference.rms_norm(x[clean], weight).value, *sampled, symmetric)
+    assert not q.values[2:3].any()
 
 
 @each_dtype
