@@ -110,6 +110,20 @@ def test_primitives_are_kept_in_order_of_use(rng):
     assert [m for m, _ in handlers._handlers[handler].weights._dnnl.primitives] == [1, 4, 5]
 
 
+@pytest.mark.parametrize("n", [512, 531])
+def test_padded_rows_of_the_plain_gemm(n):
+    script = f"""
+        import numpy as np, tecore
+        from tecore import reference
+        x, weight = (np.random.default_rng(m).standard_normal((m, 70), "f4") for m in (9, {n}))
+        layer = tecore.Linear(weight, backend="onednn")
+        for rows in x, x[:1]:
+            reference.linear(rows, weight).check(layer(rows))
+        print(layer.nbytes / weight.nbytes)
+    """
+    assert 1 < float(run(script, ONEDNN_MAX_CPU_ISA="AVX2").split()[-1]) < 1.1
+
+
 @pytest.mark.parametrize("step", [1, 2])
 def test_long_inputs_go_in_parts(step, rng, monkeypatch):
     monkeypatch.setattr("tecore.runtime.dnnl_matmul._TEMPORARY_BYTES", 0)

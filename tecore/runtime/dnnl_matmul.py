@@ -20,6 +20,8 @@ _USER_SCRATCHPAD = 1
 _IN_ORDER = 1
 _TYPICAL_ROWS = 128  # the layout of the weights is chosen for this many, and kept for all
 _TEMPORARY_BYTES = 32 << 20  # for the product before its epilogue; longer inputs go in parts
+_PLAIN_GEMM = "gemm:jit:f32"  # what older versions run without AVX-512
+_LINE_COLUMNS, _PADDED_COLUMNS = 16, 512  # from this width, rows take an odd count of cache lines
 
 
 def _arguments(memories: dict[int, Handle]) -> np.ndarray:
@@ -86,11 +88,18 @@ class DnnlMatmul:
             self.kernel_name = (name.value or b"").decode()
             if self.kernel_name.startswith("ref"):
                 raise OneDnnUnavailable(f"oneDNN {dnnl.version} has only a reference kernel for it")
-            chosen = dnnl.query(chooser, _QUERY_WEIGHTS)
-            self._layout = dnnl.create("memory_desc", "memory_desc_clone", chosen)
+            self._layout = self._layout_for(chooser)
             self.packed = aligned_zeros((dnnl.size(self._layout),), "uint8")
             self._weights = dnnl.memory(self._layout, self.packed.ctypes.data)
             self._pack(weight)
+
+    def _layout_for(self, chooser: Handle) -> Handle:
+        dnnl = self._dnnl
+        if self.kernel_name == _PLAIN_GEMM and self.n >= _PADDED_COLUMNS:
+            # It reads plain rows, and at half speed if they fall into the same cache sets.
+            stride = (-(-self.n // _LINE_COLUMNS) | 1) * _LINE_COLUMNS
+            return dnnl.matrix((self.k, self.n), self._dtype, (stride, 1))
+        return dnnl.create("memory_desc", "memory_desc_clone", dnnl.query(chooser, _QUERY_WEIGHTS))
 
     def _describe(self, m: int, weights: Handle) -> Handle:
         dnnl, n, k = self._dnnl, self.n, self.k
