@@ -144,18 +144,19 @@ def micro_kernels(target: Target, dtype: str) -> list[MicroKernel]:
         8: ("avx2", 6, 16, 12),
         4: ("sse2", 4, 8, 10),
     }[lanes]
-    instructions = []
-    if dtype == "int8":
-        if target.features & {"avx512vnni", "avxvnni"}:
-            instructions.append(_dpbusd(lanes))
-        instructions.append(_pmaddwd(isa, lanes))
-    else:
-        if dtype == "bfloat16" and unit.has_bf16:
-            instructions.append(Instruction("avx512-vdpbf16ps", dtype, dtype, 1, 16, 2, _dpbf16ps))
-        if dtype == "bfloat16":
-            instructions.append(fma(f"{isa}-fma-woven", unit, dtype, 2 * lanes, woven=True))
-        instructions.append(fma(f"{isa}-fma", unit, dtype, lanes))
     panel = min(16, columns)
-    return [
-        MicroKernel(each, rows, columns, lanes, accumulators, panel, panel) for each in instructions
-    ]
+
+    def kernel(instruction: Instruction, rows: int = rows) -> MicroKernel:
+        return MicroKernel(instruction, rows, columns, lanes, accumulators, panel, panel)
+
+    if dtype == "int8":
+        vnni = [kernel(_dpbusd(lanes))] if target.features & {"avx512vnni", "avxvnni"} else []
+        # Its product takes one more register, and with AVX2's last one in use LLVM spills.
+        return [*vnni, kernel(_pmaddwd(isa, lanes), rows - (isa == "avx2"))]
+    instructions = []
+    if dtype == "bfloat16" and unit.has_bf16:
+        instructions.append(Instruction("avx512-vdpbf16ps", dtype, dtype, 1, 16, 2, _dpbf16ps))
+    if dtype == "bfloat16":
+        instructions.append(fma(f"{isa}-fma-woven", unit, dtype, 2 * lanes, woven=True))
+    instructions.append(fma(f"{isa}-fma", unit, dtype, lanes))
+    return [kernel(each) for each in instructions]

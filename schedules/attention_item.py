@@ -25,7 +25,7 @@ from tecore.schedules.attention_plan import Request
 from tecore.schedules.context import Context
 from tecore.schedules.packing import PackedRow
 from tecore.schedules.paging import GROUP, Pages
-from tecore.schedules.rows import Row, RowSchedule
+from tecore.schedules.rows import RowSchedule, Sink
 from tecore.schedules.tile import Columns, Prefetch, Tile, rows_of
 from tecore.schedules.tile_rows import TileRows, TileShape
 
@@ -127,6 +127,7 @@ class ItemSchedule:
                     for shape in self.tile.dispatch(height, "qk"):
                         self._scores(shape, strip)
                     with ir.outlined("softmax"):
+                        ir.align_frame()
                         self._softmax(strip, height, ir.let((base + strip.first) * GROUP))
                     for shape in self.tile.dispatch(height, "pv"):
                         self._values(shape, strip)
@@ -286,7 +287,7 @@ class ItemSchedule:
             schedule.output(logits, scores)
             schedule.run()
 
-    def _update(self, row: Expr, scores: Pointer, weights: Row, length: Expr) -> None:
+    def _update(self, row: Expr, scores: Pointer, weights: Sink, length: Expr) -> None:
         chunk, dtype = self.unit.chunk, self.context.dtype
         schedule = RowSchedule(self.unit, length, multiple=chunk)
         before = self.peaks[row], self.totals[row]

@@ -13,7 +13,7 @@ from tecore.ir.entry import ANY_SHAPE, ROWS, Arguments, Array, Parameter, Scalar
 from tecore.schedules import packing
 from tecore.schedules.context import Context
 from tecore.schedules.row_ops import static_parameters
-from tecore.schedules.rows import Row, RowSchedule
+from tecore.schedules.rows import RowSchedule, Sink
 
 ROW_STATE = 2  # float32 words that a prologue may leave for its row's epilogue
 
@@ -41,7 +41,7 @@ class Form(ABC):
         self.call = call
 
     @abstractmethod
-    def prologue(self, row: Expr, packed: Row, state: Pointer) -> None:
+    def prologue(self, row: Expr, packed: Sink, state: Pointer) -> None:
         """Write one row of the input as the product takes it."""
 
     @abstractmethod
@@ -53,7 +53,7 @@ class Form(ABC):
 
 
 class FloatForm(Form):
-    def prologue(self, row: Expr, packed: Row, state: Pointer) -> None:
+    def prologue(self, row: Expr, packed: Sink, state: Pointer) -> None:
         schedule = self._schedule(self.call["k"], unroll=2)
         x = schedule.input(self.call.input.row(row))
         schedule.output(norms.converted(x, packed.dtype), packed)
@@ -81,7 +81,7 @@ class _Int8Form(Form):
         # Up to this depth, sums of (a - azp) * b fit int32 for any azp that fits int8.
         self._exact = call["k"] <= 1 << 16
 
-    def _pack(self, schedule: RowSchedule, values: te.Tensor, packed: Row) -> None:
+    def _pack(self, schedule: RowSchedule, values: te.Tensor, packed: Sink) -> None:
         shifted = matmul.unsigned(values) if self.a_offset else values
         schedule.output(norms.converted(shifted, packed.dtype), packed)
 
@@ -125,7 +125,7 @@ class QuantisingForm(_Int8Form):
             azp.set(given[1])
         self._static = scale.get(), azp.get()
 
-    def prologue(self, row: Expr, packed: Row, state: Pointer) -> None:
+    def prologue(self, row: Expr, packed: Sink, state: Pointer) -> None:
         call, azp = self.call, state.view("int32") + 1
         source = call.input.row(row)
         with ir.when(call.input_scale.present):
@@ -172,7 +172,7 @@ class ScaledForm(_Int8Form):
         self._azp_adj = Pointer(ir.let(address), "float32")
         self._exact = tirx.all(self._exact, tirx.Not(given))
 
-    def prologue(self, row: Expr, packed: Row, state: Pointer) -> None:
+    def prologue(self, row: Expr, packed: Sink, state: Pointer) -> None:
         call, azp = self.call, state.view("int32") + 1
         schedule = self._schedule(call["k"], unroll=4)
         self._pack(schedule, schedule.input(call.input.row(row)), packed)

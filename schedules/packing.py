@@ -39,9 +39,6 @@ class PackedRow:
     def dtype(self) -> str:
         return self.start.dtype
 
-    def load(self, start: Expr, lanes: int) -> Expr:
-        raise NotImplementedError("packed rows are read by tiles only")
-
     def store(self, start: Expr, value: Expr) -> None:
         lanes, k = ir.lanes_of(value), self.depth
         if self.rows == 1:

@@ -159,17 +159,12 @@ def cache_write(context: Context) -> None:
             call.require(slots[token] < capacity, message, token, slots[token], capacity)
 
         tasks = ir.let(ir.clamp(call.key.count // _WRITE_GRAIN, 1, call.threads))
+        # Long shares start on a group, so that whole groups stay whole.
+        unit = ir.let(ir.select(tokens > 4 * GROUP * tasks, GROUP, 1))
         with ir.parallel(tasks) as task:
             first, last = (
-                ir.let(
-                    tirx.min(
-                        ir.round_up(
-                            tokens * each // tasks, ir.select(tokens > 4 * GROUP * tasks, GROUP, 1)
-                        ),
-                        tokens,
-                    )
-                )
-                for each in (task, task + 1)
+                ir.let(tirx.min(ir.round_up(bound, unit), tokens))
+                for bound in ir.part(tokens, tasks, task)
             )
             cursor = ir.Cell(first)
             with ir.repeat_while(cursor.live < last):

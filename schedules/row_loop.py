@@ -14,7 +14,7 @@ from tecore.ir import Expr, Pointer
 from tecore.ir.entry import Arguments, Array
 from tecore.ir.views import RAGGED, View
 from tecore.schedules.context import Context, Knob, Space
-from tecore.schedules.rows import Row, RowSchedule, Staged
+from tecore.schedules.rows import RowSchedule, Sink, Staged
 from tecore.spec import Spec
 from tecore.target import Target
 
@@ -22,7 +22,7 @@ from tecore.target import Target
 _EFFORT = {"silu_and_mul": 4, "fused_add_rms_norm": 2, "fused_add_rms_norm_quant": 2}
 AHEAD_BYTES = 2048  # how far prefetches within a row look: about the latency of memory
 
-Rows = Callable[[Expr], Row]  # from a row's index
+Rows = Callable[[Expr], Sink]  # from a row's index
 Define = Callable[[RowSchedule, Expr], None]  # binds the definition of the row with this index
 
 
@@ -50,9 +50,6 @@ class _Streamed:
     @property
     def dtype(self) -> str:
         return self.row.dtype
-
-    def load(self, start: Expr, lanes: int) -> Expr:
-        return self.row.load(start, lanes)
 
     def store(self, start: Expr, value: Expr) -> None:
         if ir.lanes_of(value) < self.unit.chunk:

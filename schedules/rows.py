@@ -24,13 +24,18 @@ from tecore.schedules.lanes import Lanes, identity
 _SUM_BLOCK = 2048  # sums restart after this many elements, which bounds their rounding error
 
 
-class Row(Protocol):
-    """Where a row lives. A `Pointer` is one."""
+class Sink(Protocol):
+    """Where a row goes that no later sweep reads."""
 
     @property
     def dtype(self) -> str: ...
-    def load(self, start: Expr, lanes: int) -> Expr: ...
     def store(self, start: Expr, value: Expr) -> None: ...
+
+
+class Row(Sink, Protocol):
+    """Where a row lives. A `Pointer` is one."""
+
+    def load(self, start: Expr, lanes: int) -> Expr: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,8 +90,8 @@ class RowSchedule:
         self.unit, self.length = unit, ir.let(ir.index(length))
         self._roundings: dict[int, Rounding] = {}  # by the cast that a stage ends in
         self._multiple, self._unroll = multiple, unroll
-        self._inputs: dict[Any, Row] = {}
-        self._outputs: list[tuple[te.Tensor, Row]] = []
+        self._inputs: dict[Any, Sink] = {}
+        self._outputs: list[tuple[te.Tensor, Sink]] = []
         self._scalars: dict[Any, Expr] = {}
         self._upcoming: list[Pointer] = []
 
@@ -95,7 +100,7 @@ class RowSchedule:
         self._inputs[tensor.op] = row
         return tensor
 
-    def output(self, tensor: te.Tensor, row: Row, rounding: Rounding = Rounding.ANY_INPUT) -> None:
+    def output(self, tensor: te.Tensor, row: Sink, rounding: Rounding = Rounding.ANY_INPUT) -> None:
         """Store a row or a scalar. Later sweeps read it back, so it may overwrite an input."""
         self._outputs.append((tensor, row))
         if isinstance(tensor.op, te.ComputeOp):
@@ -146,7 +151,7 @@ class RowSchedule:
             visit(root)
         return sweeps
 
-    def _take_outputs(self, due: Sequence[te.Tensor]) -> list[tuple[te.Tensor, Row]]:
+    def _take_outputs(self, due: Sequence[te.Tensor]) -> list[tuple[te.Tensor, Sink]]:
         ops = {stage.op for stage in due}
         taken = [pair for pair in self._outputs if pair[0].op in ops]
         self._outputs = [pair for pair in self._outputs if pair[0].op not in ops]
@@ -164,8 +169,8 @@ class RowSchedule:
             self._sweep(reductions, outputs, upcoming)
             self._inputs.update((tensor.op, row) for tensor, row in outputs)
 
-    def _weaves(self, outputs: Sequence[Row]) -> bool:
-        def suits(row: Row, dtypes: Sequence[str]) -> bool:
+    def _weaves(self, outputs: Sequence[Sink]) -> bool:
+        def suits(row: Sink, dtypes: Sequence[str]) -> bool:
             return row.woven if isinstance(row, Staged) else row.dtype in dtypes
 
         return (
@@ -180,7 +185,7 @@ class RowSchedule:
     def _sweep(
         self,
         reductions: Sequence[_Reduction],
-        outputs: Sequence[tuple[te.Tensor, Row]],
+        outputs: Sequence[tuple[te.Tensor, Sink]],
         upcoming: Sequence[Pointer],
     ) -> None:
         chunk = self.unit.chunk

@@ -187,9 +187,12 @@ class Tile:
             at = self._acc_index(node.buffer, node.indices)
             return tirx.BufferStore(self._acc, node.value, at)
 
+        count = steps // unroll
+        if isinstance(count, int) and count > 1:
+            count = ir.opaque(count)  # LLVM would unroll it, gather the loads and spill them
         # Two loops: around a branch inside one, LLVM hoists the loads and spills them.
         for fetches in ir.switch(prefetch.stride != 0) if prefetch else [False]:
-            with ir.loop(steps // unroll) as trip:
+            with ir.loop(count) as trip:
                 if prefetch and fetches:
                     _fetch(prefetch, trip, unroll)
                 loads = tvm.ir.TensorLoad, functools.partial(load, trip)

@@ -1,5 +1,6 @@
 """Reading generated assembly: its functions, their innermost loops, and llvm-mca's opinion."""
 
+import itertools
 import re
 import subprocess
 
@@ -25,6 +26,19 @@ def function(lines, name):
     start = lines.index(f"{name}:")
     end = next(i for i in range(start, len(lines)) if lines[i].startswith(".Lfunc_end"))
     return lines[start + 1 : end]
+
+
+def inner_loops(lines):
+    """The instructions of each block that branches back to its own start."""
+    for start, label in enumerate(lines):
+        if label.startswith(".LBB"):
+            block = itertools.takewhile(
+                lambda line: not line.startswith(".LBB"), lines[start + 1 :]
+            )
+            body = [line for line in block if not line.endswith(":")]
+            ends = [n for n, line in enumerate(body) if line.endswith(label[:-1])]
+            if ends:
+                yield body[: ends[0] + 1]
 
 
 def count(lines, mnemonic):

@@ -1,6 +1,7 @@
 """What is emitted for each target. Other tests execute it."""
 
 import functools
+import re
 
 import assembly
 import pytest
@@ -20,6 +21,7 @@ TILES = [
     ("avx512", "scaled_mm", ["gemm_6x64"], "vpmaddwd", 24),
     ("avx512", "linear", ["gemm_6x64"], "vfmadd", 24),
     ("avx2-vnni", "scaled_mm", ["gemm_6x16"], "vpdpbusd", 12),
+    ("avx2", "scaled_mm", ["gemm_5x16"], "vpmaddwd", 10),
     ("avx2", "linear", ["gemm_6x16"], "vfmadd", 12),
     ("avx2", "attention", ["qk_6x16", "pv_6x16"], "vfmadd", 12),
     ("llvm -mattr=+bf16", "linear", ["gemm_8x8"], "bfmmla", 16),
@@ -37,12 +39,29 @@ def loops(target, op, names, instruction):
 
 
 @pytest.mark.parametrize(("target", "op", "names", "instruction", "per_step"), TILES)
-def test_inner_loops_use_the_instruction_and_do_not_spill(target, op, names, instruction, per_step):
+def test_inner_loops_use_the_instruction(target, op, names, instruction, per_step):
     for loop in loops(target, op, names, instruction):
         steps, left_over = divmod(assembly.count(loop, instruction), per_step)
         assert steps >= 1
         assert left_over == 0
-        assert assembly.vector_spills(loop) == []
+
+
+@pytest.mark.parametrize(("target", "op"), [tile[:2] for tile in TILES])
+def test_no_tile_spills_with_or_without_prefetching(target, op):
+    lines = listing(op, BF16, target)
+    names = [line[:-1] for line in lines if re.fullmatch(r"(gemm|qk|pv)_\d+x\d+:", line)]
+    assert names
+    for name in names:
+        found = list(assembly.inner_loops(assembly.function(lines, name)))
+        assert any(assembly.count(loop, "pr") for loop in found), name
+        assert [line for loop in found for line in assembly.vector_spills(loop)] == [], name
+
+
+@pytest.mark.parametrize("op", ["silu_and_mul", "fused_add_rms_norm_quant", "attention"])
+def test_spills_elsewhere_cannot_straddle_a_page(op):
+    loops = assembly.inner_loops(listing(op, BF16, "avx2"))
+    spills = [line for loop in loops for line in assembly.vector_spills(loop)]
+    assert [line for line in spills if re.match(r"vmov(ups|dqu) %ymm", line)] == []
 
 
 @pytest.mark.parametrize("tile", [tile[:4] for tile in TILES if tile[3].endswith("mmla")], ids=str)

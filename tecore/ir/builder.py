@@ -173,6 +173,11 @@ def wrapper(name: str, dtype: str, *arguments: Expr) -> Expr:
     return let(tirx.call_extern(dtype, name, *map(as_expr, arguments)))
 
 
+def opaque(value: Expr) -> Expr:
+    """The same index, hidden from LLVM's optimiser."""
+    return wrapper("tecore_opaque", "int64", index(value))
+
+
 def invoke(function: Expr, *arguments: Expr) -> Expr:
     """Call the C function at an address, with up to four integers or pointers."""
     return wrapper("tecore_invoke", "int64", function, *map(index, (*arguments, 0, 0, 0, 0)[:4]))
@@ -191,9 +196,19 @@ def subroutine(body: Callable[..., None], *arguments: Expr) -> None:
     if name not in module.subroutines:
         parameters = [tirx.Var(f"p{i}", as_expr(each).ty) for i, each in enumerate(arguments)]
         with captured() as statements:
+            align_frame()
             body(*parameters)
         module.subroutines[name] = module.add(name, parameters, _sequence(statements))
     call(module.subroutines[name], *arguments)
+
+
+def align_frame() -> None:
+    """The ABI aligns the stack to 16 bytes, so on some threads a spilled register would straddle
+    two pages. That slows a loop severalfold, and tenfold if it has streaming stores.
+
+    It costs the open function a general register, so tiles, which never spill, go without.
+    """
+    wrapper("tecore_align_frame", "int32")
 
 
 @contextmanager
@@ -218,6 +233,7 @@ def parallel(tasks: Expr) -> Iterator[Expr]:
     """Run the body for each task on the thread pool, or in place if there is only one."""
     tasks, task = let(index(tasks)), tirx.Var("task", "int64")
     with captured() as statements:
+        align_frame()
         yield task
     body = _sequence(statements)
     free = list(tirx.analysis.undefined_vars(body, [task]))

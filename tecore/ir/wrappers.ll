@@ -10,6 +10,18 @@ define i32 @tecore_clear(i64 %address, i64 %bytes) {
   ret i32 0
 }
 
+; One over-aligned slot makes LLVM align the caller's whole frame, and with it every spill.
+define i32 @tecore_align_frame() {
+  %slot = alloca i8, align 64
+  call void asm sideeffect "", "*m"(ptr elementtype(i8) %slot) nounwind
+  ret i32 0
+}
+
+define i64 @tecore_opaque(i64 %value) {
+  %same = call i64 asm "", "=r,0"(i64 %value) nounwind memory(none)
+  ret i64 %same
+}
+
 define i64 @tecore_take_next(i64 %counter) {
   %p = inttoptr i64 %counter to ptr
   %taken = atomicrmw add ptr %p, i64 1 monotonic
