@@ -89,6 +89,12 @@ class Linear(_Layer):
         self._product(result, x, self._panels, self._bias)
         return arrays.same_kind(x, result) if out is None else out
 
+    def _with_bias(self, x: Array, bias: Array | None) -> Array:
+        """For engines that choose the bias on each call. `x` is a NumPy array or a tensor."""
+        result = self._room(x)
+        self._product(result, x, self._panels, bias)
+        return result
+
 
 class QuantLinear(_Layer):
     """A linear layer with int8 weights and activations (W8A8), and float results.
@@ -125,15 +131,24 @@ class QuantLinear(_Layer):
         """x is float [..., K] or a `Quantized`; the result is [..., N] in x's float dtype."""
         if type(x) is Quantized:
             return self._call_quantized(x, out)
-        key = getattr(x, "dtype", None)
-        if (product := self._quantising.get(key)) is None:
-            dtype = arrays.float_dtype(arrays.dtype_of(x, "x"), "x")
-            product = self._weights.product("quant_linear", dtype)
-            if key is not None:
-                self._quantising[key] = product
+        product = self._quantising.get(getattr(x, "dtype", None)) or self._quantising_for(x)
         result = self._room(x) if out is None else out
         product(result, x, *self._fixed, *self._static, self._symmetric)
         return arrays.same_kind(x, result) if out is None else out
+
+    def _with_bias(self, x: Array, bias: Array | None) -> Array:
+        """For engines that choose the bias on each call. `x` is a NumPy array or a tensor."""
+        product = self._quantising.get(x.dtype) or self._quantising_for(x)
+        result, (panels, _, columns) = self._room(x), self._fixed
+        product(result, x, panels, bias, columns, *self._static, self._symmetric)
+        return result
+
+    def _quantising_for(self, x: Array) -> Callable[..., None]:
+        dtype = arrays.float_dtype(arrays.dtype_of(x, "x"), "x")
+        product = self._weights.product("quant_linear", dtype)
+        if (key := getattr(x, "dtype", None)) is not None:
+            self._quantising[key] = product
+        return product
 
     def _call_quantized(self, x: Quantized, out: Array | None) -> Array:
         values, scale, azp, dtype = x

@@ -69,6 +69,15 @@ class PackedWeights:
         k = -(-self.k // layout["depth_multiple"]) * layout["depth_multiple"]
         return layout["header_bytes"] + n * k * arrays.NUMPY_DTYPES[self.dtype].itemsize
 
+    def by_row(self) -> np.ndarray | None:
+        """The panels in place, as [panel, row of the weight, step, k]; None for oneDNN's layout."""
+        layout: Mapping[str, Any] = self._packer.record.layout
+        if self.panels is None or layout["format"] != "panels":
+            return None
+        data = self.panels[layout["header_bytes"] :].view(arrays.NUMPY_DTYPES[self.dtype])
+        columns = layout["panel_columns"]
+        return data.reshape(-(-self.n // columns), -1, columns, layout["depth"]).swapaxes(1, 2)
+
     def _choose_backend(
         self, weight: np.ndarray, backend: str, cache_size: int
     ) -> tuple[DnnlMatmul | None, str]:

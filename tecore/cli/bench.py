@@ -8,12 +8,12 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 import tecore
 from tecore.bench import chart, report, suite
 from tecore.bench.peers import PEERS, find_peers, start_torch
 from tecore.bench.runner import measure
+from tecore.cli.options import new_file, positive
 from tecore.cpu import cpu_name
 from tecore.models import read_model
 from tecore.progress import Progress
@@ -30,17 +30,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--tokens",
         nargs="+",
-        type=_positive,
+        type=positive,
         default=[1, 16, 512],
         metavar="N",
         help=f"tokens in a step; up to {suite.MAX_DECODE_TOKENS} are a batch of decodes, "
         "more are a prefill (default: 1 16 512)",
     )
-    add("--threads", type=_positive, metavar="N", help="for tecore and its peers alike")
+    add("--threads", type=positive, metavar="N", help="for tecore and its peers alike")
     add("--kernels", metavar="FILE", help="load this library from `tecore build` first")
     add("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: all installed")
     add("--json", action="store_true", help="print JSON instead of a table")
-    add("--chart", type=_new_file, metavar="FILE.svg", help="also draw the ratios")
+    add("--chart", type=new_file, metavar="FILE.svg", help="also draw the ratios")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -109,17 +109,3 @@ def _group(text: str) -> str:
     if text not in suite.GROUPS:
         raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(suite.GROUPS)}")
     return text
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
-
-
-def _new_file(text: str) -> Path:
-    """Checked now, so that a slip does not cost a whole run."""
-    path = Path(text)
-    if path.is_dir() or not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a file in an existing folder")
-    return path

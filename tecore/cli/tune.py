@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tecore import builds
-from tecore.cli.bench import _new_file, _positive
+from tecore.cli.options import new_file, positive
 from tecore.models import read_model
 from tecore.progress import Progress
 from tecore.runtime import arrays, threads, tune_logs
@@ -44,20 +44,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", help="a preset, Hugging Face name, folder or config.json")
     add("--op", help=f"one of {', '.join(_OPS)}; with --model, only that op of the model")
     for name, meaning in _SIZES.items():
-        add(f"--{name.replace('_', '-')}", type=_positive, metavar="N", help=meaning)
+        add(f"--{name.replace('_', '-')}", type=positive, metavar="N", help=meaning)
     add("--dtype", help="of the activations (default: the model's, or bfloat16)")
     add("--int8", action="store_true", help="tune the W8A8 kernels")
     add(
         "--tokens",
         nargs="+",
-        type=_positive,
+        type=positive,
         default=[1, 16, 512],
         metavar="N",
         help="tokens in a step; up to 32 are decodes, more are a prefill (default: 1 16 512)",
     )
     add = parser.add_argument_group("where").add_argument
     add("--target", help="a target name or TVM string (default: the best that the CPU runs)")
-    add("--threads", type=_positive, metavar="N", help="default: as many as kernels would use")
+    add("--threads", type=positive, metavar="N", help="default: as many as kernels would use")
     add("--rpc", type=_endpoint, metavar="HOST:PORT", help="measure on this TVM RPC server")
     add(
         "--tracker", type=_endpoint, metavar="HOST:PORT", help="measure on a server of this tracker"
@@ -65,12 +65,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--key", default="", help="the key that the servers were started with")
     add = parser.add_argument_group("the search").add_argument
     add("--budget", type=_seconds, metavar="SECONDS", help="in all (default: 120, unless --trials)")
-    add("--trials", type=_positive, metavar="N", help="at most this many for each kernel")
+    add("--trials", type=positive, metavar="N", help="at most this many for each kernel")
     add("--seed", type=int, default=0, help="for the order of trials (default: 0)")
     add("--start", nargs="+", type=_knob, default=[], metavar="KNOB=VALUE", help="start from these")
     add = parser.add_argument_group("output").add_argument
     add("--log", metavar="FILE", help="default: the user's log, which every later process reads")
-    add("--report", type=_new_file, metavar="FILE.html", help="draw the log; alone, tune nothing")
+    add("--report", type=new_file, metavar="FILE.html", help="draw the log; alone, tune nothing")
 
 
 def run(args: argparse.Namespace) -> int:

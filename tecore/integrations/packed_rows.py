@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 import tecore
+from tecore.runtime.arrays import same_kind
 
 _ROWS_AT_ONCE = 4096
 
@@ -18,15 +19,10 @@ class PackedRows:
     @classmethod
     def of(cls, layer: tecore.Linear, weight: torch.Tensor) -> PackedRows | None:
         """None unless the view gives back `weight`, which the layer was made from, exactly."""
-        packed = layer._weights
-        layout = packed._packer.record.layout
-        if packed.panels is None or layout["format"] != "panels":
+        if (panels := layer._weights.by_row()) is None:
             return None
-        columns, depth = layout["panel_columns"], layout["depth"]
-        data = torch.from_numpy(packed.panels[layout["header_bytes"] :]).view(weight.dtype)
-        panels = data.view(-(-packed.n // columns), -1, columns, depth).transpose(1, 2)
-        rows = cls(panels, packed.n, packed.k)
-        pieces = torch.arange(packed.n).split(_ROWS_AT_ONCE)
+        rows = cls(same_kind(weight, panels), layer.out_features, layer.in_features)
+        pieces = torch.arange(layer.out_features).split(_ROWS_AT_ONCE)
         return rows if all(torch.equal(rows[ids], weight[ids]) for ids in pieces) else None
 
     def __getitem__(self, ids: torch.Tensor) -> torch.Tensor:

@@ -24,9 +24,13 @@ def _define(schema: str, kernel: Any, fake: Any) -> Any:
     return getattr(torch.ops.tecore_private, name).default
 
 
+def _run(layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return layer(x) if bias is None else layer._with_bias(x, bias)
+
+
 _linear = _define(
     "linear(Tensor x, Tensor handle, int out_features, Tensor? bias=None) -> Tensor",
-    lambda x, handle, _, *bias: _layers[handle.item()](x, *bias),
+    lambda x, handle, _, bias=None: _run(_layers[handle.item()], x, bias),
     lambda x, handle, out_features, *_: x.new_empty((*x.shape[:-1], out_features)),
 )
 _rms_norm = _define(
@@ -50,11 +54,11 @@ class TraceableLayer:
         # disk, and mean another layer in the next process.
         self.handle = torch.tensor(number, device="cpu")
 
-    def __call__(self, x: torch.Tensor, *bias: torch.Tensor | None) -> torch.Tensor:
-        """`bias` is only for layers that take it with each call."""
+    def __call__(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        """vLLM gives `bias` with each call, since only one tensor-parallel rank may add it."""
         if torch.compiler.is_compiling():
-            return _linear(x, self.handle, self.out_features, *bias)
-        return self.layer(x, *bias)
+            return _linear(x, self.handle, self.out_features, bias)
+        return _run(self.layer, x, bias)
 
     def describe(self) -> str:
         info = self.layer.info

@@ -21,25 +21,6 @@ from tecore.integrations.traceable import TraceableLayer
 _DTYPES = torch.bfloat16, torch.float16, torch.float32
 
 
-# vLLM decides on each call whether the bias is added: only one tensor-parallel rank may add it.
-class _Linear(tecore.Linear):
-    def __call__(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        out = x.new_empty((*x.shape[:-1], self._weights.n))
-        self._product(out, x, self._panels, bias)
-        return out
-
-
-class _QuantLinear(tecore.QuantLinear):
-    def __call__(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        weights = self._weights
-        if (product := self._quantising.get(x.dtype)) is None:
-            dtype = str(x.dtype).removeprefix("torch.")
-            product = self._quantising[x.dtype] = weights.product("quant_linear", dtype)
-        out = x.new_empty((*x.shape[:-1], weights.n))
-        product(out, x, weights.panels, bias, weights.columns, *self._static, self._symmetric)
-        return out
-
-
 def outcome(layer: Any) -> tuple[str, str | None]:
     """What runs the layer, or else why tecore does not."""
     if product := getattr(layer, "tecore_product", None):
@@ -63,7 +44,7 @@ def pack_float_layer(original: Callable[..., None], layer: Any, remove_weight: b
 
 
 def _pack(layer: Any) -> None:
-    layer.tecore_product = product = TraceableLayer(_Linear(layer.weight))
+    layer.tecore_product = product = TraceableLayer(tecore.Linear(layer.weight))
     layer.cpu_linear = lambda x, _, bias: product(x, bias)
 
 
@@ -91,7 +72,7 @@ class Int8Kernel(Int8ScaledMMLinearKernel):
         symmetric, static = self.config.input_symmetric, {}
         if self.config.is_static_input_scheme:
             static = _covering(input_scale, None if symmetric else input_azp)
-        packed = _QuantLinear(weight, scale.flatten(), symmetric=symmetric, **static)
+        packed = tecore.QuantLinear(weight, scale.flatten(), symmetric=symmetric, **static)
         layer.tecore_product = TraceableLayer(packed)
         setattr(layer, self.layer_param_names[0], None)
 
