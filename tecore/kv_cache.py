@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ _NAMES = {
     "dynamic_causal": "causal",
 }
 _UNPAGED_BLOCK = 32
+_MAX_ELEMENTS = 1 << 38  # of one layer's keys
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,8 +62,13 @@ class KVCache:
         for name, count in ("num_blocks", self.num_blocks), ("num_kv_heads", self.num_kv_heads):
             if not 0 < count < 1 << 31:
                 raise ValueError(f"{name} is {count}; wanted 1 or more, below 2^31")
-        self._kernels = PagedKernels(self.dtype, self.head_dim, **_NAMES)
         shape = self.num_blocks, self.num_kv_heads, self.block_size, self.head_dim
+        if math.prod(shape) > _MAX_ELEMENTS:
+            raise ValueError(
+                f"num_blocks, num_kv_heads, block_size and head_dim are {shape}; "
+                "wanted a cache of at most 2^38 elements"
+            )
+        self._kernels = PagedKernels(self.dtype, self.head_dim, **_NAMES)
         self.key_cache, self.value_cache = (
             arrays.aligned_zeros(shape, self.dtype) for _ in range(2)
         )

@@ -157,7 +157,7 @@ def test_rotary_embedding(top_level):
         positions=[I64([1, 2, 10]), I64([1, 2, -1]), I64([1, 2, 2**32 + 1]), I64([1, 2])],
         query=[sevens(3, 33), None],
         key=[sevens(2, 16), sevens(3, 17), sevens(3, 2, 8), sevens(3, 16, dtype=F16)],
-        head_size=[0, -16, 24, 8, 16.5, None],
+        head_size=[0, -16, 24, 8, 16.5, 10**400, None],
         cos_sin_cache=[ones(10, 18), ones(10, 15), ones(160), ones(10, 16, dtype=F16)],
     )
 
@@ -368,7 +368,7 @@ def test_kv_cache():
     cache = refuses(
         tecore.KVCache,
         good,
-        num_blocks=[-1, 2.5, 2**62],
+        num_blocks=[-1, 2.5, 2**31 - 1, 2**62],
         num_kv_heads=[0, -2],
         head_dim=[0, 60, 520],
         block_size=[0, 8, 24],

@@ -12,7 +12,10 @@ from pathlib import Path
 import emulators
 import numpy as np
 import pytest
+from fuzzing import with_one_oddity
+from hypothesis import given
 from processes import REPOSITORY, python, run
+from support import seeds
 
 import tecore
 from tecore import abi, builds
@@ -365,13 +368,14 @@ def test_a_later_format_asks_for_an_upgrade():
         manifest.read(empty_library({"format_version": 2}), "later")
 
 
-def test_fuzzed_files_are_refused_or_read_unchanged(library):
-    data, original, rng = library.read_bytes(), read(library), random.Random(0)
+@given(seeds)
+def test_fuzzed_files_are_refused_or_read_unchanged(library, seed):
+    data, original, rng = library.read_bytes(), read(library), random.Random(seed)
     stored = elf.read(data)[1][manifest.SECTION].span
     (table,) = struct.unpack_from("<Q", data, 40)
     regions = [(0, 64), (64, 700), (table - 256, len(data)), (stored.start, stored.stop)]
     refused = 0
-    for _ in range(3000):
+    for _ in range(100):
         damaged = bytearray(data)
         for _ in range(rng.randint(1, 4)):
             at, size = rng.randrange(*rng.choice(regions)), rng.choice([1, 2, 8])
@@ -380,20 +384,14 @@ def test_fuzzed_files_are_refused_or_read_unchanged(library):
             assert manifest.read(bytes(damaged), "fuzzed") == original
         except tecore.LibraryError:
             refused += 1
-    assert refused > 1000
+    assert refused > 33
 
 
-def test_fuzzed_manifests_are_refused_or_usable():
-    rng, refused = random.Random(0), 0
-    oddities = [None, True, -1, 1.5, 10**30, "", "x", [], [[]], [{}], {}, {"a": []}]
-    for _ in range(3000):
-        stored = node = json.loads(json.dumps(FORMAT_1))
-        while True:
-            key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
-            if not (isinstance(node[key], dict | list) and node[key]) or rng.random() < 0.2:
-                break
-            node = node[key]
-        node[key] = rng.choice(oddities)
+@given(seeds)
+def test_fuzzed_manifests_are_refused_or_usable(seed):
+    rng, refused = random.Random(seed), 0
+    for _ in range(100):
+        stored = with_one_oddity(rng, FORMAT_1)
         try:
             found = manifest.Manifest.from_json(stored)
         except ValueError:
@@ -401,7 +399,7 @@ def test_fuzzed_manifests_are_refused_or_usable():
         else:
             assert manifest.Manifest.from_json(json.loads(found.to_bytes())) == found
             assert len({record.spec for record in found.kernels}) == len(found.kernels)
-    assert refused > 1000
+    assert refused > 33
 
 
 # Without tecore

@@ -4,7 +4,7 @@ import sys
 import types
 
 import pytest
-from hypothesis import given, seed, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tecore.models import PRESETS, read_model
@@ -274,8 +274,7 @@ _tensor = st.dictionaries(st.sampled_from(["num_bits", "type", "symmetric", "dyn
 _quantized = st.fixed_dictionaries({"quantization_config": st.builds(w8a8, _tensor, _tensor)})
 
 
-@seed(1)
-@settings(max_examples=500, deadline=None, database=None)
+@settings(max_examples=max(500, settings().max_examples))
 @given(st.dictionaries(_keys, _json, max_size=3) | _quantized)
 def test_a_fuzzed_config_gives_a_usable_shape_or_names_a_field(changes):
     try:

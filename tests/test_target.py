@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from emulators import require
-from hypothesis import given, seed, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tecore import cpu, target
@@ -148,8 +148,7 @@ _value = st.one_of(st.none(), st.integers(), _names, st.lists(_attr | st.none(),
 _dict = st.dictionaries(st.sampled_from(["kind", "mcpu", "mattr", "mtriple", 0]), _value)
 
 
-@seed(1)
-@settings(max_examples=500, deadline=None, database=None)
+@settings(max_examples=max(500, settings().max_examples))
 @given(st.one_of(st.text(), _joined(_option, " ").map("llvm {}".format), _dict))
 def test_fuzzed_input_gives_a_known_target_or_a_value_error(spec):
     try:

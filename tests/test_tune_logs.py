@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -10,6 +11,9 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import pytest
+from fuzzing import with_one_oddity
+from hypothesis import given
+from support import seeds
 
 import tecore
 from tecore import dispatch
@@ -174,6 +178,21 @@ def test_the_report_escapes_a_log_and_skips_damaged_measurements(tmp_path):
     assert "<script>" not in page
     assert "&lt;script&gt;" in page
     assert page.count("<svg") == 2  # the roofline and one search
+
+
+@given(seeds)
+def test_fuzzed_records_are_skipped_or_can_be_looked_up_and_drawn(tmp_path, seed):
+    rng, path = random.Random(seed), tmp_path / "log"
+    samples = [json.loads(text) for text in SAMPLE.read_text().splitlines()]
+    lines = [json.dumps(with_one_oddity(rng, rng.choice(samples))).encode() for _ in range(40)]
+    lines[-1] = lines[-1][: rng.randrange(1, len(lines[-1]) - 9)] + rng.randbytes(3)
+    path.write_bytes(b"\n".join([*lines, line(4).encode()]))
+    with pytest.warns(UserWarning, match="tecore: skipped"):
+        outcomes = log.outcomes(records := tune_logs.read(path))
+    machine = "avx2", tune_logs.cpu_model(), tecore.get_num_threads()
+    assert tune_logs.ranked(records[::-1], SPEC, *machine)[0].config == {"unroll": 4}
+    for outcome in outcomes:
+        assert "<svg" in report.html([outcome])
 
 
 @pytest.mark.filterwarnings("error")
