@@ -9,6 +9,7 @@ from tecore.schedules import (
     attention_plan,
     bfmmla,
     matmul,
+    norms,
     onednn,
     packing,
     paging,
@@ -23,10 +24,10 @@ from tecore.spec import ROW_OPS, Spec
 __all__ = ["SCHEDULES", "Context", "Knob", "Space", "space_of"]
 
 SCHEDULES: dict[str, Callable[[Context], None]] = {
-    "rms_norm": row_ops.norm,
-    "fused_add_rms_norm": row_ops.norm,
-    "rms_norm_quant": row_ops.norm,
-    "fused_add_rms_norm_quant": row_ops.norm,
+    "rms_norm": norms.norm,
+    "fused_add_rms_norm": norms.norm,
+    "rms_norm_quant": norms.norm,
+    "fused_add_rms_norm_quant": norms.norm,
     "static_quant": row_ops.static_quant,
     "dynamic_quant": row_ops.dynamic_quant,
     "silu_and_mul": row_ops.silu_and_mul,
