@@ -47,7 +47,7 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 	$(PIP) -e '.[dev]'
 	touch $@ $(VENV)/.installed
 
-# What the tests compare tecore with.
+# What the tests compare tecore with. transformers changes its cache interface between releases.
 $(VENV)/.installed-references: $(VENV)/.installed-dev
-	$(PIP) torch==2.13.0 transformers
+	$(PIP) torch==2.13.0 'transformers~=5.27.0'
 	touch $@
