@@ -2,7 +2,7 @@
 
     python examples/generate.py --prompt "What is the capital of France?" [--int8]
 
-It needs `pip install "tecore[examples]"`. It serves one request and always takes the likeliest
+It needs `pip install ".[examples]"`. It serves one request and always takes the likeliest
 token: an example, not an engine.
 """
 
@@ -157,6 +157,12 @@ def locate(model: str) -> Path:
     return Path(snapshot_download(model, allow_patterns=["*.json", "*.jinja", "*.safetensors"]))
 
 
+def load_tokenizer(folder: Path) -> Any:
+    """From version 1, `tokenizers` encodes only once compiled. transformers still needs 0.x."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
 def as_chat(folder: Path, prompt: str) -> str:
     """The prompt as a user's turn, or as it is for a model with no chat format known here."""
     settings = folder / "tokenizer_config.json"
@@ -182,7 +188,7 @@ def main() -> None:
     if args.kernels:
         tecore.load(args.kernels)
     folder = locate(args.model)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = load_tokenizer(folder)
     prompt = tokenizer.encode(as_chat(folder, args.prompt)).ids
     model = Llama(folder, len(prompt) + args.max_tokens, args.int8)
     # Kernels are compiled or loaded on first use, which is no part of their speed.

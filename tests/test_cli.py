@@ -71,6 +71,13 @@ def test_info_reports_what_is_broken(tecore_says, monkeypatch, tmp_path):
     assert re.search("no TVM.*TECORE_DNNL_LIBRARY cannot.*linker +none", table, re.DOTALL)
 
 
+@pytest.mark.parametrize(("name", "hides"), [("pytest.so", True), ("tecore_own.so", False)])
+def test_build_warns_if_its_output_hides_a_module(name, hides, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["build", "--op", "rms_norm", "--dtype", "float32", "-o", name]) == 0
+    assert ("instead of the installed module" in capsys.readouterr().err) == hides
+
+
 def test_inspect(tecore_says, library):
     stored = json.loads(tecore_says("inspect", library, "--json"))
     assert (stored["format_version"], stored["target"]) == (1, parse_target("generic").name)

@@ -80,7 +80,7 @@ def test_it_answers_without_torch(flags):
 def test_logits_are_about_as_accurate_as_those_of_transformers(example):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     folder = example.locate(MODEL)
-    tokens = example.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
+    tokens = example.load_tokenizer(folder).encode(TEXT).ids
     assert len(tokens) > 300
 
     # A prefill, decodes, a second chunk, and decodes to the end.

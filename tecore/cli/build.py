@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import sys
 import time
+from importlib.machinery import PathFinder
+from pathlib import Path
 
 from tecore import builds
 from tecore.cli import text
@@ -49,4 +52,20 @@ def run(args: argparse.Namespace) -> int:
     seconds = time.monotonic() - started
     print(f"Wrote {path}: {kernels} for {subject}, {text.size(len(data))}, in {seconds:.1f} s")
     print(f"Micro-kernels: {', '.join(sorted({each.micro_kernel for each in built.kernels}))}")
+    if _hides_a_module(path):
+        print(
+            f"tecore: warning: Python programs in this folder will import {path.name} instead of "
+            f"the installed module `{path.stem}`; keep it elsewhere, or rename it",
+            file=sys.stderr,
+        )
     return 0
+
+
+def _hides_a_module(path: Path) -> bool:
+    """To Python, NAME.so is a module. transformers, for one, imports a package called `kernels`."""
+    if path.suffix != ".so" or not path.stem.isidentifier():
+        return False
+    folder = path.resolve().parent
+    elsewhere = [entry for entry in sys.path if Path(entry).resolve() != folder]
+    found = PathFinder.find_spec(path.stem, elsewhere)
+    return folder == Path.cwd() and found is not None and found.origin is not None
