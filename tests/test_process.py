@@ -6,7 +6,7 @@ import signal
 import textwrap
 
 import pytest
-from processes import PRELUDE, python, warm_norm
+from processes import PRELUDE, REPOSITORY, python, warm_norm
 
 from tecore.compiler import pool
 from tecore.compiler.request import CompileError
@@ -41,8 +41,18 @@ def warm():
 
 @pytest.fixture
 def no_libgomp(tmp_path):
-    (tmp_path / "libgomp.so.1").write_bytes(b"")
-    return {"LD_LIBRARY_PATH": tmp_path}
+    """LD_LIBRARY_PATH cannot hide it from conda's Python, which looks in its own folder first."""
+    hook = """
+        import sys
+
+        def refuse(event, arguments):
+            if event == "ctypes.dlopen" and "libgomp" in str(arguments[0]):
+                raise OSError("no libgomp")
+
+        sys.addaudithook(refuse)
+    """
+    (tmp_path / "sitecustomize.py").write_text(textwrap.dedent(hook))
+    return {"PYTHONPATH": f"{tmp_path}{os.pathsep}{REPOSITORY}"}
 
 
 def test_importing_touches_nothing(tmp_path):
