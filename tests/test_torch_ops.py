@@ -9,6 +9,7 @@ torch = pytest.importorskip("torch")
 
 import tecore.torch  # noqa: E402
 from tecore import ops  # noqa: E402
+from tecore.integrations.traceable import TraceableLayer  # noqa: E402
 
 T = torch.bfloat16
 OPS = torch.ops.tecore
@@ -160,3 +161,14 @@ def test_each_layer_imports_only_what_it_needs():
         "assert not {'transformers', 'vllm'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+@pytest.mark.parametrize("kind", [tecore.Linear, tecore.QuantLinear])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_bias_given_with_the_call_equals_one_packed_with_the_layer(kind, compiled):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(3, 24), torch.randn(5, 24), torch.randn(5)
+    layer = TraceableLayer(kind(weight))
+    run = torch.compile(layer.__call__, backend="aot_eager", fullgraph=True) if compiled else layer
+    assert torch.equal(run(x, bias), kind(weight, bias=bias)(x))
+    assert torch.equal(run(x, None), kind(weight)(x))
