@@ -148,7 +148,7 @@ def _number(kind: Kind, name: str, value: Any) -> float:
         number = int(value) if isinstance(value, np.bool_) else operator.index(value)
     except (TypeError, ValueError, RuntimeError, OverflowError):
         raise TypeError(f"{name} is {value!r:.60}; wanted {wanted}") from None
-    if not -(1 << 63) <= number < 1 << 63:
+    if abs(number) >= 1 << 63:
         raise ValueError(f"{name} has {number.bit_length()} bits; wanted an integer that fits 64")
     return number
 
