@@ -29,7 +29,7 @@ class Context:
     parameters: Sequence[Parameter] = ()
     micro_kernel: str = ""
     layout: dict[str, int | str] = field(default_factory=dict)  # of the packed data that it uses
-    _live_values: dict[str, ir.Expr] = field(default_factory=dict)
+    _run_time: dict[str, ir.Expr] = field(default_factory=dict)
 
     @property
     def dtype(self) -> str:
@@ -45,17 +45,22 @@ class Context:
         return intrinsics.vector_unit(self.target)
 
     def knob(self, name: str) -> Any:
-        """An int; for a live knob in a trial, an expression, which exists only inside `entry`."""
-        return self._live_values[name] if name in self.live else int(self.config[name])
+        """An int; if it is known only at run time, an expression, which exists inside `entry`."""
+        return self._run_time[name] if name in self._run_time else int(self.config[name])
+
+    def prefer(self, prefix: str, where: ir.Expr) -> None:
+        """From here on, each knob gives way to any namesake with `prefix`, if `where` holds."""
+        for name in self.config:
+            if prefix + name in self.config:
+                usual, preferred = (ir.index(self.knob(each)) for each in (name, prefix + name))
+                self._run_time[name] = ir.select(where, preferred, usual)
 
     @contextmanager
     def entry(self, *parameters: Parameter) -> Iterator[Arguments]:
         knobs = [Operand("knobs", "int64", (len(self.live),))] if self.live else []
         self.parameters = [*parameters, *knobs]
         with entry(self.module, self.symbol, self.parameters) as call:
-            self._live_values = {
-                name: ir.let(call.knobs.data[i]) for i, name in enumerate(self.live)
-            }
+            self._run_time = {name: ir.let(call.knobs.data[i]) for i, name in enumerate(self.live)}
             yield call
 
     def choose_micro_kernel(self) -> MicroKernel:

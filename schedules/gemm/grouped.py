@@ -27,6 +27,7 @@ from tecore.schedules.context import Context, Knob, Space, register_conflict
 from tecore.schedules.gemm import packing
 from tecore.schedules.gemm.activations import SLICE, Activations
 from tecore.schedules.gemm.grouped_tile import TOTALS_BYTES, Fetch, GroupedTile, operand
+from tecore.schedules.gemm.knobs import common_knobs
 from tecore.schedules.gemm.product import Product
 from tecore.schedules.gemm.tile import rows_of
 from tecore.schedules.gemm.tile_shapes import TileRows, TileShape
@@ -35,6 +36,7 @@ from tecore.schedules.rowwise.sweeps import Sink
 from tecore.targets import Target
 
 _NARROWEST_PANEL = 8
+_NEVER = 1 << 20
 _DIRECT_CHUNKS = 128  # a block along K that stays in L2 while a few tiles pass over it
 
 _Chunk = tuple[list[ChunkReader], list[Pointer]]  # each panel's, and the streams to fetch meanwhile
@@ -60,11 +62,9 @@ def _knobs(spec: Spec, target: Target) -> list[Knob]:
         Knob("decode_rows", heights, best.unpacking_tile[0], "decode"),
         Knob("decode_columns", widths, best.unpacking_tile[1], "decode"),
         # From this many tiles of rows, each block of weights is unpacked once for all of them.
-        Knob("unpack_tiles", (4, 5, 6, 8, 12), 5),
+        Knob("unpack_tiles", (2, 3, 4, 5, 6, 8, 12, _NEVER), 5),
         Knob("streams", (1, 2, 4, 8), 4, "decode"),  # panels that a single row reads at once
-        Knob("block_rows", (48, 96, 144, 192, 288, 384), 192, "prefill", live=True),
-        Knob("block_columns", (64, 128, 256, 512, 1024), 256, live=True),
-        Knob("block_chunks", (16, 32, 48, 64), 32, "prefill", live=True),
+        Knob("block_chunks", (8, 16, 32, 48, 64, 128), 32, "prefill", live=True),
         Knob(
             "prefetch_bytes",
             (256, 512, 1024, 2048, 4096),
@@ -72,10 +72,7 @@ def _knobs(spec: Spec, target: Target) -> list[Knob]:
             "decode",
             live=True,
         ),
-        Knob("stream_columns", (64, 128, 256, 512, 2048), 2048, "decode", live=True),
-        Knob("prefetch_level", (1, 2), 2),
-        # Multiply-adds that are worth waking one more thread for.
-        Knob("grain", (1 << 17, 1 << 18, 1 << 19, 1 << 20, 1 << 21), 1 << 19, "decode", live=True),
+        *common_knobs(),
     ]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from tvm import tirx
 
@@ -13,6 +14,7 @@ from tecore.intrinsics import amx
 from tecore.ir import Expr, Pointer
 from tecore.ir.entry import Arguments
 from tecore.schedules.context import Context, Knob, Space, micro_kernel_of, register_conflict
+from tecore.schedules.gemm.knobs import common_knobs
 from tecore.schedules.gemm.matrix_tiles import MatrixTiles
 from tecore.schedules.gemm.packing import PackedRow, plain_panels
 from tecore.schedules.gemm.product import DECODE_ROWS, Product, Room
@@ -23,6 +25,7 @@ from tecore.targets import Target
 from tecore.targets.amx import AMX_FORMS
 
 _MOST_BARE_ROWS = 8  # each takes a general register
+_AMX_DEFAULTS = {"block_steps": 256}
 
 
 def _knobs(spec: Spec, target: Target) -> list[Knob]:
@@ -30,34 +33,32 @@ def _knobs(spec: Spec, target: Target) -> list[Knob]:
     best = kernels[0]
     # A panel that is 64 columns wide outgrows L1 at any useful depth, so it is blocked for L2.
     wide = best.columns >= 64
-    steps = (64, 128, 256, 512, 1024, 2048)
-    return [
+    steps, distances = (64, 128, 256, 512, 1024, 2048), (0, 256, 512, 1024, 2048, 4096, 8192)
+    knobs = [
         Knob("backend", ("auto", "te", "onednn"), "auto"),
         Knob("micro_kernel", tuple(kernel.name for kernel in kernels), best.name),
         Knob("tile_rows", (2, 3, 4, 5, 6, 8, 10, 12, 14), best.rows),
         Knob("tile_columns", (8, 12, 16, 24, 32, 48, 64, 80), best.columns),
-        *(
-            [Knob("amx", (0, 1), 1)]
-            if "avx512bf16" in target.features and best.name in AMX_FORMS
-            else []
-        ),
         Knob("unroll", (1, 2, 4, 8), 2 if wide else 4),
-        Knob("block_rows", (48, 96, 144, 192, 288, 384), 192, "prefill", live=True),
-        Knob("block_columns", (64, 128, 256, 512, 1024), 256, live=True),
         Knob("block_steps", steps, 512 if wide else 1024, "prefill", live=True),
         Knob("decode_steps", steps, 256 if wide else 1024, "decode", live=True),
-        Knob(
-            "prefetch_bytes",
-            (0, 256, 512, 1024, 2048, 4096, 8192),
-            1024 if wide else 512,
-            "decode",
-            live=True,
-        ),
-        Knob("stream_columns", (256, 512, 1024, 2048, 4096), 2048, "decode", live=True),
-        Knob("prefetch_level", (1, 2), 2),
-        # Multiply-adds that are worth waking one more thread for.
-        Knob("grain", (1 << 17, 1 << 18, 1 << 19, 1 << 20, 1 << 21), 1 << 19, "decode", live=True),
+        Knob("prefetch_bytes", distances, 1024 if wide else 512, "decode", live=True),
+        *common_knobs(),
     ]
+    has_amx = "avx512bf16" in target.features and best.name in AMX_FORMS
+    return knobs + _amx_knobs(knobs, spec.dtype) if has_amx else knobs
+
+
+def _amx_knobs(knobs: list[Knob], dtype: str) -> list[Knob]:
+    """AMX has a twin of each live knob, so one config suits CPUs with it and without."""
+    twins = [
+        replace(knob, name=f"amx_{knob.name}", default=_AMX_DEFAULTS.get(knob.name, knob.default))
+        for knob in knobs
+        if knob.live and knob.name != "decode_steps"
+    ]
+    # Integer sums are the same either way, and a few rows stream better through registers.
+    least_rows = Knob("amx_least_rows", (1, 3, 7, 13, 19), 7, "decode", live=True)
+    return [Knob("amx", (0, 1), 1), *twins, *[least_rows] * (dtype == "int8")]
 
 
 def _conflict(spec: Spec, target: Target, config: Config) -> str:
@@ -84,6 +85,7 @@ class PlainProduct(Product):
         if self._amx:
             self._on_amx = amx.usable()
             self.tile_rows = ir.let(ir.select(self._on_amx, amx.SIDE, self.tile_rows))
+            self.context.prefer("amx_", where=self._on_amx)
 
     def buffers(self, k: Expr) -> list[tuple[str, Expr]]:
         return [("uint8", MatrixTiles.tail_bytes(self.panels.columns))] if self._amx else []
@@ -108,11 +110,11 @@ class PlainProduct(Product):
         if self._amx is None:
             self._in_registers(rows, weights, panels)
             return
-        # Integer sums are the same either way, and a few rows stream better through registers.
-        few = rows <= self.tile.rows if self.result_dtype == "int32" else ir.as_expr(False)
-        with ir.when(tirx.all(self._on_amx, tirx.Not(few))), ir.outlined("amx"):
-            knob, steps = self.context.knob, ir.let(self.panels.padded(self.k) // self.panels.depth)
-            blocking = ir.let(knob("decode_steps") // amx.SIDE), ir.let(16 * knob("prefetch_bytes"))
+        knob = self.context.knob
+        least_rows = knob("amx_least_rows") if self.result_dtype == "int32" else 1
+        with ir.when(tirx.all(self._on_amx, rows >= least_rows)), ir.outlined("amx"):
+            steps = ir.let(self.panels.padded(self.k) // self.panels.depth)
+            blocking = ir.let(knob("block_steps") // amx.SIDE), ir.let(16 * knob("prefetch_bytes"))
             tiles = MatrixTiles(self._amx, self.panels.columns, self.room, steps, *blocking)
             tiles.multiply(rows, weights, panels)
         with ir.otherwise():
