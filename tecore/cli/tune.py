@@ -58,9 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tokens",
         nargs="+",
         type=options.size("tokens"),
-        default=[1, 16, 512],
+        default=[1, 16, 48, 512],
         metavar="N",
-        help="tokens in a step; up to 32 are decodes, more are a prefill (default: 1 16 512)",
+        help="tokens in a step; up to 32 are decodes, more are a prefill (default: 1 16 48 512)",
     )
     add = parser.add_argument_group("where").add_argument
     add("--target", help="a target name or TVM string (default: the best that the CPU runs)")
@@ -130,7 +130,7 @@ def _tune(args: argparse.Namespace, path: Path) -> int:
         progress.advance(note, min(steps, progress.total - progress.done))
 
     with Machine(address, target, count) as machine:
-        tasks = [wish.task(machine.identity.threads) for wish in wishes]
+        tasks = [wish.task(machine.identity.threads, machine.identity.amx) for wish in wishes]
         log.check_writable(path)
         tuner = Tuner(machine, wanted, advance)
         before, busy = tuner.records(), _busy(machine, address)
@@ -233,16 +233,21 @@ def _decoder_arguments(args: argparse.Namespace) -> tuple[str, str | None, str]:
 
 def _model_wishes(args: argparse.Namespace, model: ModelShape, dtype: str) -> list[Wish]:
     """Decoder's kernels; and the single ops too, unless the weights are of a kind they lack."""
+    from tecore.models.checkpoints import describe_checkpoint
     from tecore.models.decoder import decoder_specs
+    from tecore.models.sources import locate
     from tecore.tuning import tasks
 
     try:
-        wishes = tasks.of_decoder(model, decoder_specs(*_decoder_arguments(args)), args.tokens)
+        specs = decoder_specs(*_decoder_arguments(args))
+        architecture = describe_checkpoint(locate(args.model)).architecture
     except ValueError:  # Decoder does not run it
         if args.quantize or args.kv_dtype != "auto":
             raise
         wishes = []
-    if args.quantize or any(wish.record.choice("weights") for wish in wishes):
+    else:
+        wishes = tasks.of_decoder(architecture, specs, args.tokens)
+    if args.quantize or any(wish.routing or wish.record.choice("weights") for wish in wishes):
         return wishes
     single = tasks.of_model(model, dtype, args.int8 or model.int8, args.tokens)
     return list({wish.record: wish for wish in [*wishes, *single]}.values())

@@ -20,6 +20,7 @@ from tecore.runtime.dnnl_matmul import DnnlMatmul
 from tecore.runtime.kernel import Kernel
 from tecore.runtime.library import lacking, open_library
 from tecore.targets import Target
+from tecore.targets.amx import amx_usable
 from tecore.tuning.candidates import Built
 
 Arguments = Mapping[str, Any]  # by parameter name; an optional array may be left out
@@ -32,6 +33,7 @@ class Identity:
     target: Target
     threads: int
     cold_bytes: int  # this much data overflows every cache
+    amx: bool
 
 
 class Device(ABC):
@@ -84,7 +86,8 @@ class LocalDevice(Device):
                 "Tune on a machine that runs them, or reach one with --rpc"
             )
         host.set_num_threads(threads)
-        self.identity = Identity(tune_logs.cpu_model(), target, host.get_num_threads(), cold_bytes)
+        threads = host.get_num_threads()
+        self.identity = Identity(tune_logs.cpu_model(), target, threads, cold_bytes, amx_usable())
         self._functions: dict[str, Callable[..., None]] = {}
 
     def put(self, array: np.ndarray) -> np.ndarray:

@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 from tecore.catalog.spec import Config, Knob, Spec
 from tecore.compiler import pool
 from tecore.targets import Target
+from tecore.targets.amx import AMX_FORMS
 
 TILE_KNOBS = ("micro_kernel", "tile_rows", "tile_columns")  # they are legal only together
 _FEWEST_ACCUMULATORS = 2 / 3  # of the fullest tile; with fewer, multiplies wait on each other
-_COMPILING = 1.5  # a trial that needs it counts as this much further away
 
 
 class Move(NamedTuple):
     changes: Config
     regime: str
     distance: float
+    live: bool = False
 
 
 def _ask(function: str, *arguments: Any) -> Any:
@@ -32,11 +33,12 @@ class Moves:
     target: Target
     knobs: Mapping[str, Knob]
     tiles: Sequence[Config]
+    amx: bool = False  # whether the machine has it
 
     @classmethod
-    def of(cls, spec: Spec, target: Target) -> Moves:
+    def of(cls, spec: Spec, target: Target, amx: bool = False) -> Moves:
         knobs = {knob.name: knob for knob in _ask("knobs", spec, target)}
-        return cls(spec, target, knobs, _ask("combinations", spec, target, TILE_KNOBS))
+        return cls(spec, target, knobs, _ask("combinations", spec, target, TILE_KNOBS), amx)
 
     @property
     def live(self) -> list[str]:
@@ -51,21 +53,28 @@ class Moves:
         return _ask("resolve", self.spec, self.target, configs)
 
     def around(self, config: Config) -> Iterator[Move]:
-        """Every other value of one knob, and every other tile. Compiling puts one further off."""
+        """Every other value of one knob, and every other tile.
+
+        One config serves CPUs with AMX and without, and each moves only the knobs that it runs on.
+        """
+        twinned = any(name.startswith("amx_") for name in self.knobs)
+        on_amx = self.amx and twinned and config["amx"] == 1 and config["micro_kernel"] in AMX_FORMS
         for move in (*self._tile_moves(config), *self._knob_moves(config)):
-            slow = self.live and not set(move.changes) <= set(self.live)
-            yield move._replace(distance=move.distance + _COMPILING) if slow else move
+            if all(name.startswith("amx_") == on_amx for name in move.changes):
+                yield move
 
     def _knob_moves(self, config: Config) -> Iterator[Move]:
         for name, knob in self.knobs.items():
-            if name in (*TILE_KNOBS, "backend"):  # oneDNN has no knobs, so it only enters the final
+            # oneDNN has no knobs, so it only enters the final; AMX is left only by request.
+            if name in (*TILE_KNOBS, "backend", "amx"):
                 continue
             here = knob.choices.index(config[name])
             for index, value in enumerate(knob.choices):
                 if self._effect(name, value) != self._effect(name, config[name]):
                     # From near an end of the range, the middle says more than the next value.
                     leap = index == len(knob.choices) // 2 and abs(index - here) > 1
-                    yield Move({name: value}, knob.regime, 0.5 if leap else abs(index - here))
+                    distance = 0.5 if leap else abs(index - here)
+                    yield Move({name: value}, knob.regime, distance, knob.live)
 
     def _effect(self, name: str, value: int | str) -> int | str:
         """Blocks that hold the whole of K are all alike."""

@@ -55,7 +55,7 @@ class RemoteDevice(Device):
         threads, target = threads or most, target or own
         assert target is not None
         cold = min(max(_COLD_BYTES, _COLD_BYTES_A_THREAD * threads), 1 << 30)
-        self.identity = Identity(f"{name} over RPC", target, threads, cold)
+        self.identity = Identity(f"{name} over RPC", target, threads, cold, amx="rapids" in name)
 
     def _ask(self, function: str) -> Any:
         return self._session.get_function(function)()

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from tecore.catalog import all_ops
 from tecore.catalog.names import with_helpers
 from tecore.catalog.spec import Config
+from tecore.targets.cpu import usable_cores
 from tecore.tuning import log, verdict
 from tecore.tuning.candidates import Candidate
 from tecore.tuning.log import Outcome, Result, Trial
@@ -29,7 +30,7 @@ _BASELINE = Rounds(4, 15, 0.25)
 _SECOND_LOOK = Rounds(6, 31, 0.45)
 _FINAL = Rounds(9, 101, 1.2)
 _BATCH = 4  # a larger one would wander from the best config for too long
-_COMPILE_SECONDS = 2.0  # of a finalist, whose live knobs are compiled in
+_COMPILE_SECONDS = 2.0  # of one kernel, such as a finalist with its live knobs compiled in
 _PLAIN_TO_SEE = 0.4  # the logarithm of a speed-up that needs no long contest
 _HINTS = 3
 _LEAST_STEP = 0.007
@@ -40,7 +41,7 @@ class Run:
         self._began = time.monotonic()
         self._tuner, self._machine, self._task, self._last = tuner, tuner.machine, task, last
         identity, spec = self._machine.identity, task.record
-        self._space = space = Moves.of(task.kernels[0], identity.target)
+        self._space = space = Moves.of(task.kernels[0], identity.target, identity.amx)
         has_backends = any(all_ops()[s.op].backend != "te" for s in with_helpers(task.kernels[0]))
         self._tries_onednn = has_backends and self._machine.has_onednn(spec.dtype)
         self._in_use = tuner.config_in_use(space, spec)
@@ -125,7 +126,7 @@ class Run:
         return [by_config[each.key] for each in candidates]
 
     def _explore(self) -> None:
-        search, trials, limit = self._search, self._outcome.trials, self._tuner.options.trials
+        search = self._search
         self._machine.use(self._task)
         self._default, self._best = self._compile(
             self._space.default, search.best, live=self._space.live
@@ -144,19 +145,28 @@ class Run:
         if self._best.config != self._space.default:
             self._speedup = self._compare(best, default).overall.speedup
             self._note(search.best, self._speedup, accepted=True)
-        goal, step = len(trials) + (limit or math.inf), 0.0
+        self._search_until(deadline - self._final_seconds)
+
+    def _search_until(self, deadline: float) -> None:
+        """A compile costs as much as ten live trials, so each kind gets half of the time."""
+        search, trials, limit = self._search, self._outcome.trials, self._tuner.options.trials
+        goal = len(trials) + (limit or math.inf)
+        spent, step = {True: 0.0, False: 0.0}, {True: 0.0, False: _COMPILE_SECONDS}  # by liveness
         while not self._tuner.stopping and len(trials) < goal:
-            now = time.monotonic()
-            if now + step / 2 + self._final_seconds > deadline and trials:
-                break
             if search.settled and not self._last and limit is None:
                 break  # the time is better spent on the tasks that wait
-            batch = search.propose(int(min(_BATCH, goal - len(trials))))
-            if not batch:
+            now = time.monotonic()
+            for live in sorted(spent, key=lambda live: spent[live] + step[live] / 2):
+                count = min(_BATCH, _BATCH if live else usable_cores(), goal - len(trials))
+                fits = now + step[live] / 2 < deadline or not trials
+                if fits and (batch := search.propose(int(count), live)):
+                    break
+            else:
                 break
             self._try(batch)
             self._machine.tidy([self._default, self._best])
-            step = time.monotonic() - now
+            step[live] = time.monotonic() - now
+            spent[live] += step[live]
 
     def _cost_of_final(self, timings: Timings) -> float:
         contenders = 2 + (self._in_use != self._space.default) + self._tries_onednn

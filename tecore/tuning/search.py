@@ -2,7 +2,8 @@
 
 The search changes one knob of the best config so far, the nearest values first. A decode knob and
 a prefill knob share a trial, since each is judged by its own cases. Once every neighbour has been
-tried, it changes several knobs at a time.
+tried, it changes several knobs at a time. Moves of live knobs and moves that need compiling are
+proposed apart, so that the caller can share its time between them.
 """
 
 from __future__ import annotations
@@ -53,12 +54,15 @@ class Search:
     @property
     def settled(self) -> bool:
         """Whether every single change to the best config has been tried."""
-        return not any(self._is_new(each) for each in self._hints) and not self._open_moves()
+        return not any(map(self._is_new, self._hints)) and not any(
+            map(self._open_moves, (True, False))
+        )
 
-    def propose(self, count: int) -> list[Config]:
-        """Up to `count` legal configs that have not been tried. None means that none is left."""
+    def propose(self, count: int, live: bool) -> list[Config]:
+        """Up to `count` legal configs that have not been tried, after any hints by moves of live
+        knobs or of the others. None means that none is left."""
         batch: list[Config] = []
-        for change in self._changes():
+        for change in self._changes(live):
             if self._is_new(change):
                 config = {**self.best, **change}
                 self._tried.add(key_of(config))
@@ -101,10 +105,12 @@ class Search:
     def _is_new(self, change: Config) -> bool:
         return key_of({**self.best, **change}) not in self._tried
 
-    def _moves(self, config: Config) -> list[Move]:
-        return [move for move in self._space.around(config) if move.regime in self._regimes]
+    def _moves(self, config: Config, live: bool) -> list[Move]:
+        return [
+            m for m in self._space.around(config) if m.regime in self._regimes and m.live == live
+        ]
 
-    def _open_moves(self) -> list[Move]:
+    def _open_moves(self, live: bool) -> list[Move]:
         def rank(move: Move) -> float:
             key = key_of(move.changes)
             # The same for every shape, so that searches share the kernels that they compile.
@@ -112,14 +118,14 @@ class Search:
             return move.distance + 3 * self._visits[key] + self._penalties[key] + tie
 
         unseen = (
-            m for m in self._moves(self.best) if key_of(m.changes) not in self._seen_from_best
+            m for m in self._moves(self.best, live) if key_of(m.changes) not in self._seen_from_best
         )
         return sorted((move for move in unseen if self._is_new(move.changes)), key=rank)
 
-    def _changes(self) -> Iterator[Config]:
+    def _changes(self, live: bool) -> Iterator[Config]:
         while self._hints:
             yield self._hints.pop(0)
-        while moves := self._open_moves():
+        while moves := self._open_moves(live):
             chosen = [moves[0]]
             if moves[0].regime != "both":
                 chosen += [m for m in moves if m.regime not in ("both", moves[0].regime)][:1]
@@ -128,12 +134,12 @@ class Search:
                 self._seen_from_best.add(key_of(move.changes))
             yield {name: value for move in chosen for name, value in move.changes.items()}
         for _ in range(_JUMP_ATTEMPTS):
-            yield self._jump()
+            yield self._jump(live)
 
-    def _jump(self) -> Config:
+    def _jump(self, live: bool) -> Config:
         config = self.best
         for _ in range(self._random.choice((2, 2, 3, 4))):
-            if moves := self._moves(config):
+            if moves := self._moves(config, live):
                 weights = [
                     (1 + m.distance + self._penalties[key_of(m.changes)]) ** -2 for m in moves
                 ]

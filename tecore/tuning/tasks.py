@@ -13,11 +13,14 @@ from tecore.catalog.op import Use
 from tecore.catalog.sample import MAX_DECODE_TOKENS
 from tecore.catalog.spec import Spec
 from tecore.models import ModelShape
+from tecore.models.architecture import Architecture, Routing
 
 _GUARD_TOKENS = {"decode": 1, "prefill": 128}
 _BLOCK_SIZE = 32  # KVCache's default
-_SEARCH_WEIGHTS = 1 << 21  # for each thread; more columns only repeat the same work
-_FEWEST_COLUMNS = 384  # for each thread; below it, packing the rows would count for too much
+# For each thread, and twice over where the arithmetic is quick. More columns only repeat the same
+# work; with fewer, packing the rows would count for too much.
+_SEARCH_WEIGHTS, _FEWEST_COLUMNS = 1 << 21, 384
+_SAMPLE_CHOSEN = 2  # the experts that each token of a routed op's sample meets
 
 
 class Work(NamedTuple):
@@ -46,21 +49,20 @@ class Wish(NamedTuple):
 
     cases: Sequence[Case]
     calls: int = 1
+    routing: Routing | None = None  # of a mixture's experts
 
     @property
     def record(self) -> Spec:
         return self.cases[0].spec.hinted(**self.cases[0].settings).tuned
 
-    def task(self, threads: int) -> Task:
-        whole, sizes = self.cases[0], dict(self.cases[0].spec.sizes)
+    def task(self, threads: int, amx: bool = False) -> Task:
+        whole, cases, scale = self.cases[0], self.cases, 1.0
         shown = (f"{name}={size}" for name, size in whole.sizes.items() if name != "block_size")
-        cases, scale = self.cases, 1.0
-        if "n" in sizes and "k" in sizes:
-            columns = max(_SEARCH_WEIGHTS // sizes["k"], _FEWEST_COLUMNS) * threads
-            if 2 * columns <= sizes["n"]:
-                n = columns - columns % _FEWEST_COLUMNS
-                spec = replace(whole.spec, sizes=tuple({**sizes, "n": n}.items()))
-                cases, scale = [replace(case, spec=spec) for case in cases], sizes["n"] / n
+        if self.routing:
+            cases, scale = _some_experts(cases, self.routing)
+        elif {"n", "k"} <= whole.sizes.keys():
+            quick = whole.arithmetic == "int8" or (amx and whole.arithmetic == "bfloat16")
+            cases, scale = _some_columns(cases, threads * (1 + quick))
         work = []
         for case in cases:
             sample = case.sample()
@@ -68,6 +70,31 @@ class Wish(NamedTuple):
         kernels = cases[0].spec, *(step.spec for step in sample.steps)
         label = " ".join([whole.name, *shown])
         return Task(label, self.record, tuple(cases), tuple(work), kernels, self.calls, scale)
+
+
+def _some_columns(cases: Sequence[Case], shares: int) -> tuple[Sequence[Case], float]:
+    """A part of a wide matmul, and the whole over that part."""
+    n, k = cases[0].spec["n"], cases[0].spec["k"]
+    columns = max(_SEARCH_WEIGHTS // k // _FEWEST_COLUMNS, 1) * _FEWEST_COLUMNS * shares
+    if 2 * columns > n:
+        return cases, 1.0
+    return [_resized(case, n=columns) for case in cases], n / columns
+
+
+def _some_experts(cases: Sequence[Case], routing: Routing) -> tuple[Sequence[Case], float]:
+    """Fewer and narrower experts, each of which meets as many rows as in the model."""
+    width = cases[0].spec["n"] // routing.experts
+    columns, scale = min(width, _FEWEST_COLUMNS), routing.chosen / _SAMPLE_CHOSEN
+    parts = []
+    for case in cases:
+        # Idle experts would fill the copies that keep the chosen ones out of the caches.
+        experts = min(round(routing.experts / scale), 2 * _SAMPLE_CHOSEN * case.tokens)
+        parts.append(_resized(case, n=experts * columns, experts=experts))
+    return parts, scale * width / columns
+
+
+def _resized(case: Case, **sizes: int) -> Case:
+    return replace(Case.of(case.spec, case.tokens, case.label, **sizes), guard=case.guard)
 
 
 def merged(tasks: Sequence[Task], start: Callable[[Task], object]) -> list[Task]:
@@ -116,17 +143,22 @@ def of_model(model: ModelShape, dtype: str, int8: bool, tokens: Sequence[int]) -
     return one_for_each_record(wishes)
 
 
-def of_decoder(model: ModelShape, specs: Sequence[Spec], tokens: Sequence[int]) -> list[Wish]:
+def of_decoder(
+    architecture: Architecture, specs: Sequence[Spec], tokens: Sequence[int]
+) -> list[Wish]:
     """Its products and its attention, without what is fused into them, which has no knobs."""
-    wishes, labels = [], {sizes: name for name, sizes in model.linears.items()}
-    for spec in specs:
+    model, wishes = architecture.shape, []
+    labels = {sizes: name for name, sizes in model.linears.items()}
+    routing = next(filter(None, (layer.routing for layer in architecture.layers)), None)
+    for spec in dict.fromkeys(unfused(each.hinted()) for each in specs):
         op, sizes = all_ops()[spec.op], dict(spec.sizes)
         if not (op.group and op.record):
             continue
-        uses = list(op.in_model(model))
+        uses, mixture = list(op.in_model(model)), routing if "experts" in op.settings else None
         if "n" in sizes:
-            label = labels.get((sizes["n"], sizes["k"]), "")
+            label = labels.get((sizes["n"] // (mixture.experts if mixture else 1), sizes["k"]), "")
             uses = [Use(sizes, label, int(label != "lm_head"))]
-        plain = unfused(spec.hinted())
-        wishes += [of_use(plain, use, tokens, model.num_layers) for use in uses]
+        for use in uses:
+            wish = of_use(spec, use, tokens, model.num_layers)
+            wishes.append(wish._replace(routing=mixture))
     return one_for_each_record(wishes)

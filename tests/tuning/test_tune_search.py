@@ -8,6 +8,7 @@ import pytest
 from tecore.catalog.op import Use
 from tecore.catalog.spec import Spec
 from tecore.models import PRESETS
+from tecore.models.architecture import Routing
 from tecore.targets import parse_target
 from tecore.tuning import tasks, verdict
 from tecore.tuning.budget import headroom, share
@@ -46,7 +47,7 @@ def test_the_search_climbs_from_a_poor_start_to_each_regimes_optimum(space):
 
     search, tried = Search(space, {**space.default, **poor}, REGIMES, seed=0), []
     while len(tried) < 120:
-        (config,) = search.propose(1)
+        (config,) = search.propose(1, live=len(tried) % 2 == 0)
         tried.append(key_of(config))
         speedups = {each: cost(search.best, each) / cost(config, each) for each in REGIMES}
         search.observe(config, speedups)
@@ -58,16 +59,36 @@ def test_the_search_climbs_from_a_poor_start_to_each_regimes_optimum(space):
 
 def test_a_seed_repeats_a_search_and_a_resumed_one_repeats_nothing(space):
     def first(seed, tried=()):
-        return Search(space, space.default, REGIMES, seed, tried).propose(8)
+        return Search(space, space.default, REGIMES, seed, tried).propose(8, live=True)
 
     assert first(1) == first(1) != first(2)
     assert not any(config in first(1) for config in first(1, tried=first(1)))
 
 
 def test_a_regime_that_was_not_asked_for_keeps_its_knobs(space):
-    proposed = Search(space, space.default, ["decode"], 0).propose(60)
+    search = Search(space, space.default, ["decode"], 0)
+    proposed = [*search.propose(30, live=True), *search.propose(30, live=False)]
     turned = {name for config in proposed for name in changes(config, space.default)}
     assert {space.knobs[name].regime for name in turned} == {"decode", "both"}
+
+
+@pytest.mark.parametrize(("has_amx", "allowed"), [(True, 1), (True, 0), (False, 1)])
+def test_a_search_on_amx_and_one_without_it_leave_each_others_knobs_alone(has_amx, allowed):
+    space = Moves.of(Spec.of("quant_linear", "bfloat16"), parse_target("avx512-bf16"), has_amx)
+    search = Search(space, start := {**space.default, "amx": allowed}, REGIMES, 0)
+    proposed = [*search.propose(40, live=True), *search.propose(10, live=False)]
+    turned = {name for config in proposed for name in changes(config, start)}
+    assert {name.startswith("amx_") for name in turned} == {bool(has_amx and allowed)}
+
+
+def test_the_choices_of_grouped_weights_are_among_the_first_trials():
+    spec = Spec.of("grouped_linear", "float32").varied(weights="Q4_0")
+    space = Moves.of(spec, parse_target("avx2"))
+    search = Search(space, space.default, REGIMES, 0)
+    for live, wanted in (True, {"pack_cost", "grain"}), (False, {"unpack_tiles", "streams"}):
+        turned = {name for each in search.propose(12, live) for name in changes(each, search.best)}
+        assert wanted <= turned
+        assert {space.knobs[name].live for name in turned} == {live}
 
 
 def timings(rng, *seconds, noise=0.002):
@@ -123,6 +144,18 @@ def test_a_model_has_one_task_for_each_record():
     assert calls[Spec.of("attention", "bfloat16", head_dim=128, heads=32, kv_heads=32)] == 32
     assert len(calls) == len(found) == 14
     assert "cache_write" not in {wish.cases[0].spec.op for wish in found}
+
+
+def test_experts_are_timed_with_the_models_rows_for_each():
+    spec, sizes = Spec("routed_linear", "bfloat16"), {"n": 128 * 1536, "k": 64}
+    wish = tasks.of_use(spec, Use(sizes), [1, 512])._replace(routing=Routing(128, 8, True))
+    task = wish.task(2)
+    prefill = task.cases[1].sample().arguments
+    assert len(prefill["ids"]) / prefill["experts"] == 512 * 8 / 128
+    assert [work.flops * task.scale for work in task.work] == [
+        2 * tokens * 8 * 1536 * 64 for tokens in (1, 512)
+    ]
+    assert task.record == Spec.of("matmul", "bfloat16", **sizes)
 
 
 def test_wide_matmuls_of_one_depth_are_timed_on_the_same_arrays():
