@@ -34,9 +34,14 @@ def _candidates(unit: VectorUnit, form: Format, low: Expr, high: Expr) -> tuple[
     """The stored words, scales and zero points to try, for a group of this range."""
     lane, scale_dtype = tirx.Ramp(0, 1, _CANDIDATES), form.scale[0].dtype
     if scale_dtype == "bfloat16":
-        fitting = ir.bits(ir.let(tirx.max(high, -low) / 127.0), "int32") >> 16
-        words = cast(tirx.max(_integers(fitting - 1) + lane, _integers(128)), "uint16")
-        return words, ir.let(field_value(unit, scale_dtype, words)), _lanes(128)
+        if form.bits == 8:
+            fitting = ir.bits(ir.let(tirx.max(high, -low) / 127.0), "int32") >> 16
+            tried = _integers(fitting - 1) + lane
+        else:  # from just over the scale that spans the range, to a quarter less
+            fitting = ir.bits(ir.let(tirx.max(high / 7.0, -low / 8.0)), "int32") >> 16
+            tried = _integers(fitting + 8) - lane * _integers(2)
+        words = cast(tirx.max(tried, _integers(128)), "uint16")
+        return words, ir.let(field_value(unit, scale_dtype, words)), _lanes(1 << form.bits - 1)
     # Steps of about 2%, from just over the scale that spans the range. Longer groups clip more.
     fitting = (ir.bits(ir.let((high - low) / 15.0), "int32") - E7M5_BIAS) >> 18
     pace = 1 if 0 < form.scale[0].span <= 2 * CHUNK else 2

@@ -18,7 +18,7 @@ from tecore.formats import decoding
 from tecore.formats.format import CHUNK, Format
 from tecore.formats.gguf_types import GGUF_TYPES
 from tecore.formats.panels import Panels
-from tecore.formats.weights import ALIASES, FORMATS, searched, weight_format
+from tecore.formats.weights import ALIASES, FORMATS, coded, searched, weight_format
 from tecore.reference import grouped as reference
 
 
@@ -166,7 +166,10 @@ def _helpers(spec: Spec) -> list[Spec]:
 
 def is_searched(form: Format) -> bool:
     """Whether tecore's quantiser makes it."""
-    return form.bits in (4, 8) and form == searched(form.bits, form.scale[0].span)
+    if form.bits not in (4, 8):
+        return False
+    span = form.scale[0].span
+    return form in (searched(form.bits, span), coded(form.bits, span, "bfloat16", False))
 
 
 _FIRST = [each.name for each in (*GGUF_TYPES, *ALIASES.values())]
