@@ -39,7 +39,8 @@ _NARROWEST_PANEL = 8
 _NEVER = 1 << 20
 _DIRECT_CHUNKS = 128  # a block along K that stays in L2 while a few tiles pass over it
 
-_Chunk = tuple[list[ChunkReader], list[Pointer]]  # each panel's, and the streams to fetch meanwhile
+# Each panel's reader; the streams to fetch meanwhile from memory; and those to bring into L1.
+_Chunk = tuple[list[ChunkReader], list[Pointer], list[Pointer]]
 
 
 def _kernels(spec: Spec, target: Target) -> dict[str, MicroKernel]:
@@ -72,6 +73,8 @@ def _knobs(spec: Spec, target: Target) -> list[Knob]:
             "decode",
             live=True,
         ),
+        # A second prefetch, into L1. Beside AVX-512's few instructions, a load from L2 is a stall.
+        Knob("near_chunks", (0, 1, 2, 4), 2 * ("avx512" in target.features), "decode"),
         *common_knobs(),
     ]
 
@@ -202,9 +205,9 @@ class GroupedProduct(Product):
                     def readers(nth: Expr, strip: list[Pointer] = strip) -> _Chunk:
                         at = ir.let(opening + nth * advance)
                         at = ir.opaque(at + ir.select(at < self.panel_bytes, 0, wrap))
-                        return self._readers(strip, ir.let(start + nth)), [
-                            each + at for each in strip
-                        ]
+                        chunk, near = ir.let(start + nth), knob("near_chunks")
+                        soon = [each + (chunk + near) * step for each in strip if near]
+                        return self._readers(strip, chunk), [each + at for each in strip], soon
 
                     self._run_tile(shape, top, first, start, block, readers, unpacked=False)
 
@@ -227,7 +230,7 @@ class GroupedProduct(Product):
                 advance = ir.let(ir.select(turn < streams, step, 0))
 
                 def readers(nth: Expr) -> _Chunk:
-                    return self._buffer_readers(buffer, nth), [fetched + nth * advance]
+                    return self._buffer_readers(buffer, nth), [fetched + nth * advance], []
 
                 for shape in self.many.dispatch(height, "gemm"):
                     self._run_tile(shape, top, first, start, block, readers, unpacked=True)
@@ -237,10 +240,11 @@ class GroupedProduct(Product):
         lefts = range(0, self.width, columns)
         return [ChunkReader(unit, self.unpacked, buffer, nth, columns, left) for left in lefts]
 
-    def _fetches(self, streams: Sequence[Pointer]) -> list[Fetch]:
+    def _fetches(self, far: Sequence[Pointer], near: Sequence[Pointer]) -> list[Fetch]:
         locality = 4 - self.context.knob("prefetch_level")
+        streams = [*((each, locality) for each in far), *((each, 3) for each in near)]
         lines = range(0, self.panels.chunk_bytes, CACHE_LINE)
-        return [partial(stream.prefetch, line, locality) for line in lines for stream in streams]
+        return [partial(each.prefetch, line, level) for line in lines for each, level in streams]
 
     def _unpack(self, strip: list[Pointer], start: Expr, block: Expr, buffer: Pointer) -> None:
         activations, form, (plane,) = self.activations, self.unpacked.format, self.unpacked.planes
@@ -286,10 +290,10 @@ class GroupedProduct(Product):
             chunk = origin + self.activations.chunk_at(start + nth, slices)
             first = Pointer(ir.opaque(chunk.address), "uint8")
             rows = [first + row * slice_bytes for row in range(0, shape.rows, m)]
-            panels, streams = readers(nth)
+            panels, far, near = readers(nth)
             for left, tile in zip(lefts, tiles, strict=True):
                 self.context.unit.forget_memory()
                 own = slice(left // columns, (left + width) // columns)
-                tile.add_chunk(rows, panels[own], self._fetches(streams[own]))
+                tile.add_chunk(rows, panels[own], self._fetches(far[own], near[own]))
         for left, tile in zip(lefts, tiles, strict=True):
             tile.totals.store(rows_of(corner + left, stride))
