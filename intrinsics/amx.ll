@@ -70,6 +70,11 @@ define i32 @tecore_amx_tdpbf16ps(i64 %c, i64 %a, i64 %b) {
   ret i32 0
 }
 
+define i32 @tecore_amx_tdpbsud(i64 %c, i64 %a, i64 %b) {
+  call void asm sideeffect "tdpbsud %tmm${2:c}, %tmm${1:c}, %tmm${0:c}", "i,i,i"(i64 %c, i64 %a, i64 %b) nounwind
+  ret i32 0
+}
+
 define i32 @tecore_amx_tdpbusd(i64 %c, i64 %a, i64 %b) {
   call void asm sideeffect "tdpbusd %tmm${2:c}, %tmm${1:c}, %tmm${0:c}", "i,i,i"(i64 %c, i64 %a, i64 %b) nounwind
   ret i32 0

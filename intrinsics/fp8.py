@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
+import numpy as np
+from tvm import tirx
 
 from tecore import ir
 from tecore.intrinsics.portable import cast, uint32
@@ -20,11 +23,12 @@ class Fp8:
     mantissa: int
     bias: int
     largest: float
+    dtype: Any
 
     @classmethod
     def of(cls, dtype: Any) -> Fp8:
         facts = ml_dtypes.finfo(dtype)
-        return cls(facts.nmant, 1 - facts.minexp, float(facts.max))
+        return cls(facts.nmant, 1 - facts.minexp, float(facts.max), dtype)
 
     @property
     def shortfall(self) -> float:
@@ -43,6 +47,25 @@ class Fp8:
             # that bit, so this clears it for numbers and sets it for NaN.
             word = word ^ (word + int16(0x80)) & int16(0x4000)
         return ir.bits(word, "uint16")
+
+    def as_bfloat16(self, codes: Expr, look_up: Callable[[Sequence[int], Expr], Expr]) -> Expr:
+        """The same values as bfloat16. A normal number needs only a new bias. A short table has
+        that, and what each of the others needs instead: the last few codes, and the first few."""
+        lanes, shift, fraction = ir.lanes_of(codes), 7 - self.mantissa, 1 << self.mantissa
+        values = np.arange(128, dtype=np.uint8).view(self.dtype).astype(np.float32)
+        wanted = (values / np.float32(self.shortfall)).view(np.uint32) >> 16
+        unbounded = int(np.sum(~np.isfinite(values)))
+        table = [
+            (int(wanted[code]) - (code % 128 << shift)) % (1 << 16)
+            for code in range(-unbounded, fraction + 1)
+        ]
+
+        def uint16(value: int) -> Expr:
+            return ir.splat(value, lanes, "uint16")
+
+        word = ir.bits(cast(ir.bits(codes, "int8"), "int16"), "uint16")
+        entry = tirx.min(word + uint16(unbounded) & uint16(0x7F), uint16(len(table) - 1))
+        return (word << uint16(shift) & uint16(0x8000 | 0x7F << shift)) + look_up(table, entry)
 
     def narrow(self, value: Expr) -> Expr:
         """Round float32 to nearest even, and saturate. NaN stays NaN."""

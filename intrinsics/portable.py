@@ -6,12 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 from tvm import tirx
 
 from tecore import ir
 from tecore.intrinsics.instruction import Instruction
 from tecore.ir import Expr
+
+if TYPE_CHECKING:
+    from tecore.intrinsics.fp8 import Fp8
 
 ROUNDER = 1.5 * 2.0**23  # adding it rounds to an integer, and leaves that in the low bits
 
@@ -61,6 +65,11 @@ def unweave(vector: Expr) -> Expr:
 def high_halves(even: Expr, odd: Expr) -> Expr:
     """The top 16 bits of two registers' words, interleaved."""
     return ir.bits(even >> uint32(16, even) | odd & uint32(0xFFFF0000, odd), "uint16")
+
+
+def top_halves(value: Expr) -> Expr:
+    """float32 values that are exact in bfloat16, as that."""
+    return ir.pick(ir.bits(value, "uint16"), range(1, 2 * ir.lanes_of(value), 2))
 
 
 def low_halves(even: Expr, odd: Expr) -> Expr:
@@ -130,6 +139,10 @@ class VectorUnit(ABC):
         if not woven:
             return cast(rounded >> uint32(16, word), "uint16")
         return high_halves(*halves(ir.let(rounded)))
+
+    def fp8_to_bfloat16(self, codes: Expr, fp8: Fp8) -> Expr:
+        """Exact but for the type's `shortfall`, as one expression that emits nothing."""
+        return top_halves(self.widen(fp8.as_float16(codes), "float16"))
 
     def move_bits(self, raw: Expr, source: int, count: int, target: int) -> Expr:
         """Of each byte, `count` bits from bit `source`, moved to bit `target`, among zeros."""

@@ -20,7 +20,9 @@ define <32 x i16> @tecore_cvtne2ps2bf16(<32 x float> %x) {
 declare <16 x float> @llvm.vector.extract.v16f32.v32f32(<32 x float>, i64)
 
 ; The conversion flushes denormals, so callers that must keep them look for zeros in its result.
-define i32 @tecore_zero_lanes(<32 x i16> %x) {
+; If LLVM saw where that came from, it would widen each lane to compare it as a float.
+define i32 @tecore_zero_lanes(<32 x i16> %narrowed) {
+  %x = call <32 x i16> asm "", "=v,0"(<32 x i16> %narrowed) nounwind memory(none)
   %magnitude = and <32 x i16> %x, splat (i16 32767)
   %zero = icmp eq <32 x i16> %magnitude, zeroinitializer
   %r = bitcast <32 x i1> %zero to i32
@@ -93,6 +95,12 @@ define <16 x i32> @tecore_pmaddubsw16(<16 x i32> %acc, <64 x i8> %unsigned, <64 
   %words = bitcast <32 x i16> %sum to <16 x i32>
   %r = call <16 x i32> asm "", "=v,0"(<16 x i32> %words) nounwind memory(none)
   ret <16 x i32> %r
+}
+
+declare <32 x i16> @llvm.x86.avx512.permvar.hi.512(<32 x i16>, <32 x i16>)
+define <32 x i16> @tecore_permw(<32 x i16> %table, <32 x i16> %codes) {
+  %r = call <32 x i16> @llvm.x86.avx512.permvar.hi.512(<32 x i16> %table, <32 x i16> %codes)
+  ret <32 x i16> %r
 }
 
 declare <16 x i8> @llvm.x86.ssse3.pshuf.b.128(<16 x i8>, <16 x i8>)

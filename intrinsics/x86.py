@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from tvm import tirx
 
 from tecore import ir
+from tecore.intrinsics.fp8 import Fp8
 from tecore.intrinsics.instruction import Instruction, MicroKernel
 from tecore.intrinsics.portable import (
     ROUNDER,
@@ -69,6 +70,16 @@ class X86Unit(StreamingUnit):
             with ir.when(ir.wrapper("tecore_zero_lanes", "uint32", narrowed.get()) != 0, rare=True):
                 narrowed.set(super().to_bfloat16(value, rounding, woven))
         return narrowed.get()
+
+    def fp8_to_bfloat16(self, codes: Expr, fp8: Fp8) -> Expr:
+        if self.lanes != 16 or ir.lanes_of(codes) != 32:
+            return super().fp8_to_bfloat16(codes, fp8)
+
+        def look_up(table: Sequence[int], entries: Expr) -> Expr:
+            words = ir.concat([tirx.const(table[n % len(table)], "uint16") for n in range(32)])
+            return tirx.call_pure_extern("uint16x32", "tecore_permw", words, entries)
+
+        return fp8.as_bfloat16(codes, look_up)
 
     def to_int8(self, value: Expr, woven: bool) -> Expr:
         # NaN converts to 0x80000000, so keeping the low 16 bits turns it into 0 for free.

@@ -14,11 +14,12 @@ from tvm import tirx
 from tecore import ir
 from tecore.catalog.elementary import LOG2_E
 from tecore.formats.kv import GROUP
+from tecore.intrinsics import amx
 from tecore.ir import Expr, Pointer
 from tecore.ir.entry import Arguments, Operand, Scalar
 from tecore.runtime.abi import PlanRequest
 from tecore.schedules.attention import plan as plans
-from tecore.schedules.attention.item import Item, ItemSchedule, Logits
+from tecore.schedules.attention.item import Item, ItemSchedule, Logits, Range
 from tecore.schedules.attention.key_tile import Groups
 from tecore.schedules.attention.paging import Pages
 from tecore.schedules.attention.plan import BatchEntry
@@ -58,16 +59,16 @@ class _Attention:
             items, partial_rows, work = self._check()
             logits = self._logits()
             self.results = Results(self.context, call, self.pages, logits.factor)
-            schedule = ItemSchedule(
-                self.context, call, self.pages, self.group, logits, _FIXED_TILE * self.fixed
-            )
             tasks = ir.let(ir.clamp(work // _GRAIN, 1, tirx.min(items, call.threads)))
             partial_floats = partial_rows * self.partial_stride
             with ir.scratch(("int64", 1), ("float32", partial_floats)) as (counter, self.partials):
                 counter[0] = 0
                 with ir.team(tasks):
                     with ir.parallel(tasks):
-                        self._work_through(schedule, counter, items)
+                        for on_amx in ir.switch(amx.usable()) if self.pages.amx else [False]:
+                            shape = self.pages, self.group, logits, _FIXED_TILE * self.fixed
+                            schedule = ItemSchedule(self.context, call, *shape, on_amx)
+                            self._work_through(schedule, counter, items)
                     with ir.when(partial_rows > 0):
                         self._merge_all(partial_rows, tasks)
 
@@ -209,12 +210,14 @@ class _Attention:
         if self.fixed:
             self._run_segments(schedule, start, stop, splits == 1, partial, next_item)
             return
-        schedule.run(start, stop, stop, next_item)
-        with ir.loop(rows) as row:
+
+        def done(row: Expr) -> None:
             with ir.when(splits == 1):
                 results.finish(*schedule.place(row), schedule.state(row))
             with ir.otherwise():
                 results.write(partial(row), schedule.state(row))
+
+        schedule.run(Range(start, stop, stop), next_item, done)
 
     def _run_segments(
         self,
@@ -226,21 +229,25 @@ class _Attention:
         next_item: Callable[[], Groups],
     ) -> None:
         """Fold the segments of the groups [start, stop), which may be the rows' `whole` keys."""
-        rows, results, size = schedule.item.rows, self.results, _SEGMENT_GROUPS
+        results, size = self.results, _SEGMENT_GROUPS
         begin = ir.let(start // size)
-        with ir.loop(begin, tirx.max(ir.ceil_div(stop, size), begin + 1)) as segment:
+        end = ir.let(tirx.max(ir.ceil_div(stop, size), begin + 1))
+
+        def done(row: Expr) -> None:
+            folded = self.folded + row * self.partial_stride
+            record = Pointer(
+                ir.let(ir.select(whole, folded.address, partial(row).address)), "float32"
+            )
+            with ir.when(segment == begin):
+                results.write(record, schedule.state(row))
+            with ir.otherwise():
+                results.fold(record, schedule.state(row))
+            with ir.when(tirx.all(whole, segment == end - 1)):
+                results.finish(*schedule.place(row), results.read(record))
+
+        with ir.loop(begin, end) as segment:
             low, high = tirx.max(segment * size, start), tirx.min((segment + 1) * size, stop)
-            schedule.run(ir.let(low), ir.let(high), stop, next_item)
-            with ir.loop(rows) as row:
-                folded = self.folded + row * self.partial_stride
-                address = ir.let(ir.select(whole, folded.address, partial(row).address))
-                with ir.when(segment == begin):
-                    results.write(Pointer(address, "float32"), schedule.state(row))
-                with ir.otherwise():
-                    results.fold(Pointer(address, "float32"), schedule.state(row))
-        with ir.when(whole), ir.loop(rows) as row:
-            state = results.read(self.folded + row * self.partial_stride)
-            results.finish(*schedule.place(row), state)
+            schedule.run(Range(ir.let(low), ir.let(high), stop), next_item, done)
 
     def _merge_all(self, partial_rows: Expr, most_tasks: Expr) -> None:
         call, results, stride = self.call, self.results, self.partial_stride

@@ -15,12 +15,13 @@ from tecore.catalog.spec import MAX_BLOCK_SIZE, Spec
 from tecore.formats.kv import GROUP, PageLayout
 from tecore.intrinsics import MicroKernel
 from tecore.intrinsics.fp8 import Fp8
-from tecore.intrinsics.portable import cast
+from tecore.intrinsics.portable import cast, top_halves
 from tecore.ir import Expr, Pointer
 from tecore.ir.entry import Arguments, Operand, Parameter, Scalar
 from tecore.ir.views import View
 from tecore.schedules.context import Context
 from tecore.targets import Target
+from tecore.targets.amx import AMX_FORMS
 
 
 def micro_kernels(spec: Spec, target: Target) -> list[MicroKernel]:
@@ -61,6 +62,7 @@ class Pages:
         self.key_depth, self.value_depth = keys.instruction.depth, values.instruction.depth
         self.key_panel, self.value_panel = keys.key_panel, values.value_panel
         self.key_offset = 128 if keys.instruction.b_dtype == "uint8" else 0
+        self.amx = bool(context.config.get("amx")) and values.name in AMX_FORMS
         layout = PageLayout(
             *(self.value_depth, self.key_panel, self.value_panel, int(values.value_spans_block)),
             *(self.key_depth * self.format.own_scales, self.key_offset),
@@ -91,15 +93,16 @@ class Pages:
     def operand(self, stored: Expr) -> Expr:
         """Stored elements as the float instruction takes them. This is exact, but that fp8 comes
         out smaller by its `shortfall`."""
+        narrow = self.value_kernel.instruction.b_dtype == "bfloat16"
+        if self.fp8 and narrow:
+            return self._unit.fp8_to_bfloat16(stored, self.fp8)
         if self.dtype == "int8":
             value = cast(cast(stored, "int32"), "float32")
         elif self.fp8:
             value = self._unit.widen(self.fp8.as_float16(stored), "float16")
         else:
             value = self._unit.widen(stored, self.dtype)
-        if self.value_kernel.instruction.b_dtype == "float32":
-            return value
-        return ir.pick(ir.bits(value, "uint16"), range(1, 2 * ir.lanes_of(value), 2))
+        return top_halves(value) if narrow else value
 
     def scales(self, slab: Pointer) -> Pointer:
         return (slab + self.block_size * self.head_dim).view("float32")

@@ -36,6 +36,7 @@ class Strip:
     last: Expr
     turn: Expr
     staged: Expr
+    opening: Expr  # no tile came before
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from tecore import ir
 from tecore.catalog.paged import format_of
 from tecore.catalog.spec import Config, Spec
+from tecore.intrinsics import amx
 from tecore.schedules.attention.paging import chosen_kernel, key_kernel, micro_kernels
 from tecore.schedules.context import Knob, Space, register_conflict
 from tecore.targets import Target
+from tecore.targets.amx import AMX_FORMS
 
 TILE_KEYS = (64, 128, 256, 512, 1024)
 
@@ -24,6 +26,7 @@ def _knobs(spec: Spec, target: Target) -> list[Knob]:
     prefill_keys = max(each for each in TILE_KEYS[:-1] if each <= max(fitting, 128))
     # A trip of the inner loop should take at least a cache line from each panel.
     panel_bytes = 16 * best.instruction.depth * ir.ITEM_BYTES[format_of(spec).storage]
+    key_bytes = spec["head_dim"] * ir.ITEM_BYTES[both[1].instruction.b_dtype]
     return [
         Knob("micro_kernel", tuple(kernel.name for kernel in kernels), best.name),
         Knob("tile_rows", (2, 4, 5, 6, 8, 10, 12), rows),
@@ -34,6 +37,7 @@ def _knobs(spec: Spec, target: Target) -> list[Knob]:
         Knob("decode_keys", TILE_KEYS, 128, "decode", live=True),
         Knob("split_keys", TILE_KEYS, 128, "decode", live=True),
         Knob("prefetch_level", (0, 1, 2), 2),
+        *[Knob("amx", (0, 1), 1)] * (best.name in AMX_FORMS and key_bytes % amx.ROW_BYTES == 0),
     ]
 
 

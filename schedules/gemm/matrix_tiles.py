@@ -5,6 +5,7 @@ A block of 32 rows stays in L1 while a block of weights passes by from L2, two t
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
 
@@ -21,6 +22,46 @@ STEP_BYTES = 4  # of one row or column
 _FETCHING_PAIRS = 4
 _STREAMS, _PAGE = 4, 4096
 _A, _B = 4, 6  # the first of two tiles for each operand; the four before them hold results
+
+
+@dataclass(frozen=True)
+class MatrixTile:
+    """`height` by `width` tiles of results, at most four. Strides of pointers count elements."""
+
+    name: str
+    height: int
+    width: int
+
+    def clear(self) -> None:
+        for tile in range(self.height * self.width):
+            amx.zero(tile)
+
+    def load(self, corner: Pointer, stride: Expr) -> None:
+        for tile, place in self._places(corner, stride):
+            amx.load(tile, place, 4 * stride)
+
+    def store(self, corner: Pointer, stride: Expr) -> None:
+        for tile, place in self._places(corner, stride):
+            amx.store(tile, place, 4 * stride)
+
+    def step(
+        self,
+        rows: Callable[[int], Pointer],
+        a_stride_bytes: Expr,
+        columns: Callable[[int], Pointer],
+        b_stride_bytes: Expr,
+    ) -> None:
+        """Add one tile's depth. `rows` and `columns` give each tile just before it is loaded."""
+        for j, i in product(range(self.width), range(self.height)):
+            if j == 0:
+                amx.load(_A + i, rows(i), a_stride_bytes)
+            if i == 0:
+                amx.load(_B + j % 2, columns(j), b_stride_bytes, once=b_stride_bytes == ROW_BYTES)
+            amx.multiply(self.name, i * self.width + j, _A + i, _B + j % 2)
+
+    def _places(self, corner: Pointer, stride: Expr) -> Iterator[tuple[int, Pointer]]:
+        for i, j in product(range(self.height), range(self.width)):
+            yield i * self.width + j, corner + (i * stride + j) * SIDE
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,37 +118,42 @@ class MatrixTiles:
         room, b_stride = self.room, STEP_BYTES * self.columns
         a = (room.rows + (work.top * room.row_bytes + work.start * ROW_BYTES)).fixed()
         corner = room.results + (work.top * room.results_stride + work.panel * self.columns)
-        results = {
-            i * width + j: corner + (i * room.results_stride + left + j) * SIDE
-            for i, j in product(range(height), range(width))
-        }
+        results = corner + left * SIDE, room.results_stride
+        tile = MatrixTile(self.name, height, width)
         # Each tile of weights that is loaded fetches its share of those to come.
         lines = ir.let(ir.ceil_div(work.lines * SIDE, self.columns))
 
         def trip(t: Expr, b: Pointer) -> None:
-            for j, i in product(range(width), range(height)):
-                if j == 0:
-                    amx.load(
-                        _A + i, a + (t * ROW_BYTES + i * SIDE * room.row_bytes), room.row_bytes
-                    )
-                if i == 0:
-                    fetched = left * work.count + t * width + j
-                    _fetch(work.ahead + fetched * lines * CACHE_LINE, lines)
-                    amx.load(_B + j % 2, b + (left + j) * ROW_BYTES, b_stride, once=True)
-                amx.multiply(self.name, i * width + j, _A + i, _B + j % 2)
+            # From L2, a load with a stride is slow. So the next trip is brought into L1, in order.
+            soon = [
+                (SIDE + step) * b_stride + (left + j) * ROW_BYTES
+                for step, j in product(range(SIDE), range(width))
+            ]
+
+            def rows(i: int) -> Pointer:
+                first = a + (t * ROW_BYTES + i * SIDE * room.row_bytes)
+                for row in range(SIDE * (height > 1)):
+                    first.prefetch(row * room.row_bytes + ROW_BYTES)
+                return first
+
+            def columns(j: int) -> Pointer:
+                fetched = left * work.count + t * width + j
+                _fetch(work.ahead + fetched * lines * CACHE_LINE, lines)
+                for at in soon[j * SIDE : (j + 1) * SIDE]:
+                    b.prefetch(at)
+                return b + (left + j) * ROW_BYTES
+
+            tile.step(rows, room.row_bytes, columns, b_stride)
 
         with ir.when(work.start == 0):
-            for tile in results:
-                amx.zero(tile)
+            tile.clear()
         with ir.otherwise():
-            for tile, place in results.items():
-                amx.load(tile, place, 4 * room.results_stride)
+            tile.load(*results)
         with ir.loop(work.count) as t:
             trip(t, work.b + t * (SIDE * b_stride))
         with ir.when(work.has_tail, rare=True):
             trip(work.count, room.own[0])
-        for tile, place in results.items():
-            amx.store(tile, place, 4 * room.results_stride)
+        tile.store(*results)
 
 
 @dataclass(frozen=True, eq=False)

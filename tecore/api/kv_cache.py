@@ -59,6 +59,7 @@ class KVCache:
         *,
         kv_dtype: Any = "auto",
         deterministic: bool = False,
+        _heads: int = 0,  # of the queries, to tell apart the tuning records of two models
     ) -> None:
         self.num_kv_heads = integer(num_kv_heads, "num_kv_heads")
         self.head_dim = integer(head_dim, "head_dim")
@@ -72,7 +73,7 @@ class KVCache:
         self.deterministic = bool(deterministic)
         family = specs(self.dtype, self.head_dim, self.kv_dtype, self.deterministic)
         self._kernels = PagedKernels(
-            (spec.hinted(kv_heads=self.num_kv_heads) for spec in family), _NAMES
+            (spec.hinted(kv_heads=self.num_kv_heads, heads=_heads) for spec in family), _NAMES
         )
         self._scales = (1.0, 1.0) if self._format.fp8 else ()
 

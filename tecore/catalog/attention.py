@@ -12,6 +12,11 @@ from tecore.catalog.lazy import Expr, te
 NO_PEAK = -3e38  # finite, so that a row with no visible key yet subtracts cleanly
 
 
+def dequantised(sums: te.Tensor, scale: Expr, bias: Expr, key_scales: te.Tensor) -> te.Tensor:
+    """Scores from the integer products of a query's levels with each key's."""
+    return te.compute(sums.shape, lambda j: (f32(sums[j]) * scale + bias) * key_scales[j], "scores")
+
+
 def logits(
     scores: te.Tensor, scale: Expr, softcap: Expr | None, slope: Expr, start: Expr
 ) -> te.Tensor:
@@ -24,12 +29,17 @@ def logits(
     return te.compute(scores.shape, logit, "logits")
 
 
-def raised_peak(scores: te.Tensor, peak: Expr, factor: Expr) -> tuple[te.Tensor, te.Tensor]:
-    """The peak with these scores too, and what the earlier sums shrink by."""
+def tile_peak(scores: te.Tensor) -> te.Tensor:
     k = te.reduce_axis((0, scores.shape[0]), "k")
-    tile_peak = te.compute((), lambda: te.max(scores[k], axis=k), "tile_peak")
-    new_peak = te.compute((), lambda: at_least(tile_peak(), peak), "peak")
-    return new_peak, te.compute((), lambda: decay(peak - new_peak(), factor, "float32"), "fade")
+    return te.compute((), lambda: te.max(scores[k], axis=k), "tile_peak")
+
+
+def raised(peaks: te.Tensor, tile_peaks: te.Tensor, factor: Expr) -> tuple[te.Tensor, te.Tensor]:
+    """For several rows: their peaks with this tile too, and what their earlier sums shrink by."""
+    new = te.compute(peaks.shape, lambda i: at_least(tile_peaks[i], peaks[i]), "peaks")
+    return new, te.compute(
+        new.shape, lambda i: decay(peaks[i] - new[i], factor, "float32"), "fades"
+    )
 
 
 def weights(scores: te.Tensor, peak: Expr, factor: Expr, dtype: str) -> tuple[te.Tensor, te.Tensor]:

@@ -71,11 +71,8 @@ def _micro_kernels(target: Target) -> tuple[dict[str, str], str | None]:
         found = dict(zip(_PRODUCTS, survey.micro_kernels(requests), strict=True))
     except tecore.CompileError as error:
         return {}, str(error).strip().splitlines()[-1]
-    tiles = "avx512bf16" in target.features
-    return {
-        name: as_run(kernel, {"amx": tiles and _PRODUCTS[name].tuned.op == "matmul"})
-        for name, kernel in found.items()
-    }, None
+    config = {"amx": "avx512bf16" in target.features}
+    return {name: as_run(kernel, config) for name, kernel in found.items()}, None
 
 
 def _onednn() -> dict[str, Any]:

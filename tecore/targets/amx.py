@@ -1,4 +1,4 @@
-"""AMX is no target of its own: the matmuls for AVX-512 BF16 look for it when they run."""
+"""AMX is no target of its own: the kernels for AVX-512 BF16 look for it when they run."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from collections.abc import Mapping
 
 # The instruction that takes over from each micro-kernel.
 AMX_FORMS = {"avx512-vdpbf16ps": "amx-tdpbf16ps", "avx512-vpdpbusd": "amx-tdpbusd"}
+# Attention over integer keys has one for each product, and its signed operand is the other one.
+_AS_RUN = {**AMX_FORMS, "avx512-vpdpbusd+avx512-vdpbf16ps": "amx-tdpbsud+amx-tdpbf16ps"}
 _ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA = 158, 0x1023, 18
 
 
@@ -22,5 +24,5 @@ def amx_usable() -> bool:
 
 def as_run(micro_kernel: str, config: Mapping[str, object]) -> str:
     """The micro-kernel that a kernel with this config runs in this process."""
-    on_tiles = config.get("amx") and micro_kernel in AMX_FORMS and amx_usable()
-    return AMX_FORMS[micro_kernel] if on_tiles else micro_kernel
+    on_tiles = config.get("amx") and micro_kernel in _AS_RUN and amx_usable()
+    return _AS_RUN[micro_kernel] if on_tiles else micro_kernel

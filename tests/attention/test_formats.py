@@ -11,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
     BF16,
-    F16,
     F32,
     Arena,
     PagedBatch,
@@ -31,7 +30,7 @@ ALL_CACHES = {
     "int8-bf16": ("int8", BF16, 64),
     "int8-f32": ("int8", F32, 40),
     "e4m3-bf16": ("fp8_e4m3", BF16, 40),
-    "e5m2-f16": ("fp8_e5m2", F16, 16),
+    "e5m2-bf16": ("fp8_e5m2", BF16, 96),
 }
 CHOSEN = os.environ.get("TECORE_TEST_CACHES", " ".join(ALL_CACHES)).split()
 FP8 = {"fp8_e4m3": ml_dtypes.float8_e4m3fn, "fp8_e5m2": ml_dtypes.float8_e5m2}

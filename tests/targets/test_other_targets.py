@@ -137,6 +137,9 @@ def test_the_register_tiles_where_amx_would_run(tmp_path):
     with_tiles, without = (run(sys.executable, *arguments, TECORE_DISABLE_AMX=off) for off in "01")
     assert "amx-tdpbf16ps" in with_tiles and "amx-tdpbusd" in with_tiles
     assert "avx512-vdpbf16ps" in without and "amx" not in without
+    tests = "attention/test_attention.py", "attention/test_formats.py"
+    chosen = "-k", "(any_batch and 64) or (int8-bf16 and (every or deterministic))"
+    assert " passed" in run(sys.executable, *PYTEST, *tests, *chosen, TECORE_DISABLE_AMX="1")
 
 
 @pytest.mark.emulated
