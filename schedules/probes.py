@@ -25,7 +25,8 @@ def peak(context: Context) -> None:
     context.micro_kernel = kernel.name
     operations = Operand("operations", "int64", (1,), written=True)
     with context.entry(operations, Scalar("repeats", "int64")) as call:
-        if "avx512bf16" in context.target.features and kernel.name in AMX_FORMS:
+        has_amx = "avx512bf16" in context.target.features and kernel.name in AMX_FORMS
+        if has_amx and not context.spec.choice("unit"):
             with ir.when(amx.usable()):
                 _matrix_peak(call, AMX_FORMS[kernel.name], instruction.depth)
                 ir.finish()

@@ -10,6 +10,9 @@ from typing import Any
 from tecore.catalog import all_ops
 from tecore.catalog.op import Op
 from tecore.catalog.spec import Spec
+from tecore.formats.weights import ALIASES
+
+_LISTED = 13  # of the formats, these are the ones that users name
 
 
 def offered() -> list[Op]:
@@ -37,8 +40,11 @@ def kernels_named(name: Any, dtype: str, int8: bool = False, **sizes: int | None
         raise ValueError(f"there is no op called {name!r}; choose from {listed}, or module:name")
     op = all_ops()[op.int8_form] if int8 and op.int8_form else op
     roles = {choice: role for role, each in op.variants.items() for choice in each if choice}
+    choices = [ALIASES[each].name if each in ALIASES else each for each in choices]
     for choice in set(choices) - set(roles):
-        raise ValueError(f"{name} has no variant {choice!r}; it has {', '.join(roles) or 'none'}")
+        known = [*(alias for alias, form in ALIASES.items() if form.name in roles), *roles]
+        listed = ", ".join(known[:_LISTED]) + ", and more" * (len(known) > _LISTED)
+        raise ValueError(f"{name} has no variant {choice!r}; it has {listed or 'none'}")
     return with_helpers(op.spec(dtype, **sizes, **{roles[each]: each for each in choices}))
 
 

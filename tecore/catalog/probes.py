@@ -6,8 +6,14 @@ from tecore.catalog.op import Op
 from tecore.catalog.spec import Spec
 
 
+def peak_probe(dtype: str, grouped: bool = False) -> Spec:
+    """Grouped weights do not run on AMX, so their limit is the vector unit's."""
+    return Spec("peak_probe", dtype).varied(unit="vector" * grouped)
+
+
 def probes(dtype: str) -> list[Spec]:
-    return [Spec("peak_probe", dtype), Spec("peak_probe", "int8"), Spec("bandwidth_probe", "int8")]
+    peaks = peak_probe(dtype), peak_probe("int8"), peak_probe("int8", grouped=True)
+    return [*peaks, Spec("bandwidth_probe", "int8")]
 
 
 _NO_RESULT = {"unchecked": "it only measures the machine, and has no result"}
