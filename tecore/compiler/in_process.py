@@ -30,7 +30,7 @@ def _support(target: Target) -> host.Support:
 
 
 def compile_library(request: Request) -> Library:
-    context, described = lowering.schedule(request)
+    context, described = lowering.schedule(request, linked=False)
     support = _support(request.target)
     register = tvm_libraries.ffi().TVMFFIEnvModRegisterContextSymbol
     # A module takes what is registered when its first function is looked up.

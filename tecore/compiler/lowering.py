@@ -13,7 +13,7 @@ import tvm
 from tvm import te, tirx
 
 from tecore import intrinsics, ir
-from tecore.compiler import trials
+from tecore.compiler import routines, trials
 from tecore.compiler.request import TVM_FFI_VERSION, TVM_VERSION, CompileError, Request
 from tecore.ir.entry import Operand
 from tecore.schedules import Context, build, space_of
@@ -36,8 +36,8 @@ def new_module(target: Target) -> ir.Module:
     return ir.Module(f"{common}\n{intrinsics.wrappers(target)}")
 
 
-def schedule(request: Request) -> tuple[Context, dict[str, Any]]:
-    """The kernel as TIR, and its record for a manifest."""
+def schedule(request: Request, linked: bool = True) -> tuple[Context, dict[str, Any]]:
+    """The kernel as TIR, and its record for a manifest. `linked` is with the support code."""
     spec, target = request.spec.compiled, request.target
     space, refusals = space_of(spec), []
     config = defaults = space.resolve(spec.tuned, target, {})
@@ -53,6 +53,8 @@ def schedule(request: Request) -> tuple[Context, dict[str, Any]]:
     knobs = space.knobs(spec.tuned, target) if request.trial == "live" else []
     live = [knob.name for knob in knobs if knob.live]
     context = Context(spec, target, config, new_module(target), symbol, live)
+    if linked:
+        routines.borrow(context.module)
     build(context)
     if request.trial:
         trials.export_in_turn(context)

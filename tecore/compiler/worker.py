@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import os
 import pickle
@@ -21,6 +22,8 @@ def serve(parent_digest: str) -> None:
         os.dup2(2, 1)
     no_module: Any = None
     sys.modules["torch"] = no_module  # tvm_ffi would spend seconds importing it
+    sys.modules["tvm.runtime.disco"] = no_module  # optional, and its import fails slowly
+    gc.set_threshold(100_000)  # building TIR makes many objects and few cycles
     with contextlib.suppress(EOFError, ConnectionError), open(0, "wb", closefd=False) as answers:
         while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0]:
             pickle.dump(_answer(parent_digest, *pickle.load(sys.stdin.buffer)), answers)

@@ -6,7 +6,7 @@ import string
 from pathlib import Path
 from typing import Any
 
-from tecore.compiler import bridge, llvm_text
+from tecore.compiler import bridge, llvm_text, routines
 from tecore.compiler.lowering import generate_code, new_module, object_code
 from tecore.compiler.support import program, records, scratch, team, threads
 from tecore.compiler.support.records import Private
@@ -29,8 +29,7 @@ def support_module(target: Target) -> Any:
     """
     module = new_module(target)
     module.wrappers += _PAUSE.format(_PAUSES[target.arch])
-    bridge.define(module)
-    for part in threads, scratch, team, program:
+    for part in bridge, routines, threads, scratch, team, program:
         part.define(module)
     generated = generate_code(module, target).inspect_source("ll")
     # TVM marks every function for export, even a private one, which LLVM refuses to read back.
