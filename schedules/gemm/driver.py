@@ -8,6 +8,7 @@ with other tenants, or are of two kinds, do not keep one pace.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -24,16 +25,12 @@ from tecore.schedules.gemm.forms import ROW_STATE, form_of
 from tecore.schedules.gemm.grouped import GroupedProduct
 from tecore.schedules.gemm.plain import PlainProduct
 from tecore.schedules.gemm.product import DECODE_ROWS, Product, Room
+from tecore.schedules.gemm.sharing import LINE_WORDS, Grid, Section, Span
 from tecore.schedules.rowwise.sweeps import Sink
 
 _MAX_BLOCK_BYTES = 8 << 20  # of packed rows
-# What a task pays beyond its tiles: packing a row, counted in columns, and fetching a column of
-# weights, counted in rows.
-PACK_COST, FETCH_COST = 32, 12
 _NEIGHBOURS = 3  # that a task helps
-_LINE_WORDS = CACHE_LINE // 8
 
-Span = tuple[Expr, Expr]  # a start and a stop
 WriteRow = Callable[[Expr, Pointer, Expr, Expr, Pointer], None]  # as `Form.epilogue`
 
 
@@ -49,10 +46,12 @@ class Blocks:
         self._product, self._k, tile_rows = product, k, product.tile_rows
         # An odd count of cache lines keeps the rows of a tile out of each other's cache sets.
         self._a_bytes = ir.let((ir.ceil_div(product.row_bytes(k), CACHE_LINE) | 1) * CACHE_LINE)
-        fitting = tirx.min(_MAX_BLOCK_BYTES // self._a_bytes, context.knob("block_rows"))
-        most_tiles = tirx.max(fitting // tile_rows, 1)
+        # Each quotient is bound: TVM takes exponential time over divisions within divisions.
+        fitting = ir.let(tirx.min(_MAX_BLOCK_BYTES // self._a_bytes, context.knob("block_rows")))
+        most_tiles = ir.let(tirx.max(fitting // tile_rows, 1))
         tiles = ir.let(ir.ceil_div(most_rows, tile_rows))
-        self._height = ir.let(ir.ceil_div(tiles, ir.ceil_div(tiles, most_tiles)) * tile_rows)
+        blocks = ir.let(ir.ceil_div(tiles, most_tiles))
+        self._height = ir.let(ir.ceil_div(tiles, blocks) * tile_rows)
         width = ir.select(tiles == 1, context.knob("stream_columns"), context.knob("block_columns"))
         self._width = ir.let(ir.round_up(width, product.strip_columns))
         self._c_stride = ir.let(self._width + CACHE_LINE // 4)
@@ -68,7 +67,8 @@ class Blocks:
             ("float32", spare_floats),
             *product.buffers(self._k),
         ) as (a, self._c, self._state, spare, *own):
-            product.begin(self._k, Room(a, height, self._a_bytes, self._c, self._c_stride, own))
+            buffers = a, height, self._a_bytes, self._c, self._c_stride, own
+            product.begin(self._k, Room(*buffers, ir.let(product.panels.panel_bytes(self._k))))
             self._packed = ir.Cell(-1)  # the first of the rows that are packed
             yield spare
 
@@ -81,10 +81,14 @@ class Blocks:
         read_row: Callable[[Expr, Sink, Pointer], None],
         write_row: WriteRow,
         counter: Pointer,
+        section: Section | None = None,
     ) -> None:
         """Multiply by each group of panels that this thread is the first to take from `counter`."""
         product, columns = self._product, self._product.panels.columns
-        group, panel_bytes = ir.let(self._width // columns), product.panels.panel_bytes(self._k)
+        group, multiplier = ir.let(self._width // columns), product
+        if section and product.has_sections:
+            multiplier = product.section(*section.inputs)
+            weights += product.panels.panel_bytes(section.inputs[0])
         groups = ir.let(ir.ceil_div(panels[1] - panels[0], group))
         items = ir.let(ir.ceil_div(rows[1] - rows[0], self._height) * groups)
 
@@ -102,32 +106,16 @@ class Blocks:
                     read_row(top + row, packed, self._state + row * ROW_STATE)
             panel = ir.let(panels[0] + (item.get() - block * groups) * group)
             taken, left = ir.let(tirx.min(group, panels[1] - panel)), ir.let(panel * columns)
-            product.multiply(count, (weights + panel * panel_bytes).fixed(), taken)
+            multiplier.multiply(count, (weights + panel * product.room.panel_bytes).fixed(), taken)
+            whole: Expr = True
+            if section:
+                span, lanes = (left, left + taken * columns), math.gcd(columns, 16)
+                whole = section.merge(self._c, self._c_stride, count, panel, span, lanes)
             results = ir.let(tirx.min(taken * columns, n - left))
-            with ir.loop(count) as row:
+            with ir.loop(ir.select(whole, count, 0)) as row:
                 acc, state = self._c + row * self._c_stride, self._state + row * ROW_STATE
                 write_row(top + row, acc, left, results, state)
             item.set(take())
-
-
-def share_out(
-    context: Context, product: Product, threads: Expr, m: Expr, n: Expr, k: Expr
-) -> tuple[Expr, Expr]:
-    """The grid of tasks, as parts of the rows and of the columns, whose largest costs least."""
-    columns, tile_rows = product.panels.columns, product.tile_rows
-    tiles, panels = ir.let(ir.ceil_div(m, tile_rows)), ir.let(ir.ceil_div(n, columns))
-    work = (tirx.min(m, 1 << 16) + FETCH_COST) * n * k
-    tasks = ir.let(ir.clamp(work // context.knob("grain"), 1, threads))
-    best, least = ir.Cell(1), ir.Cell(1 << 62)
-    with ir.loop(1, tirx.min(tasks, tiles) + 1) as row_parts:
-        rows = ir.let(ir.ceil_div(tiles, row_parts) * tile_rows)
-        width = ir.let(ir.ceil_div(panels, tasks // row_parts) * columns)
-        passes = ir.ceil_div(rows, context.knob("block_rows"))
-        cost = ir.let(rows * (width + PACK_COST) + passes * width * FETCH_COST)
-        with ir.when(cost < least.get()):
-            least.set(cost)
-            best.set(row_parts)
-    return best.get(), ir.let(tirx.min(tasks // best.get(), panels))
 
 
 def linear(context: Context) -> None:
@@ -142,25 +130,25 @@ def linear(context: Context) -> None:
         product.check(call, k)
         with ir.when(tirx.any(m == 0, n == 0)):
             ir.finish()
-        row_parts, column_parts = share_out(context, product, call.threads, m, n, k)
-        tasks, tiles = ir.let(row_parts * column_parts), ir.let(ir.ceil_div(m, product.tile_rows))
-        most_rows = ir.let(tirx.min(ir.ceil_div(tiles, row_parts) * product.tile_rows, m))
-        helped = ir.let(ir.select(m > DECODE_ROWS, tirx.min(tasks - 1, _NEIGHBOURS), 0))
-        with ir.scratch(("int64", tasks * _LINE_WORDS)) as (counters,):
-            with ir.loop(ir.select(helped > 0, tasks, 0)) as task:
-                counters[task * _LINE_WORDS] = 0
-            with ir.parallel(tasks) as task:
-                blocks, private = Blocks(context, product, k, most_rows), ir.stack("int64", 1)
-                private[0] = 0
+        grid = Grid(context, product, call.threads, (m, n, k), packing.may_cut_k(call))
+        helped = ir.let(ir.select(m > DECODE_ROWS, tirx.min(grid.cells - 1, _NEIGHBOURS), 0))
+        # A counter for each cell, whose groups others take, or for each panel, whose sections meet.
+        cut, columns = grid.sections > 1, ir.let(grid.panel_count * product.panels.columns)
+        lines = ir.let(ir.select(cut, grid.panel_count, ir.select(helped > 0, grid.cells, 0)))
+        partial = product.result_dtype, ir.select(cut, m * grid.sections * columns, 0)
+        with ir.scratch(("int64", lines * LINE_WORDS), partial) as (counters, sums):
+            with ir.loop(lines) as line:
+                counters[line * LINE_WORDS] = 0
+            with packing.spread(grid.cells, call.threads) as (cell, stop), ir.when(cell < stop):
+                own, private = grid.place(cell), ir.stack("int64", 1)
+                section = Section(
+                    own.section, grid.sections, grid.inputs(own), sums, columns, counters
+                )
+                blocks, private[0] = Blocks(context, product, k, grid.most_rows), 0
                 with blocks.workspace(form.spare_floats) as form.spare, ir.loop(1 + helped) as nth:
-                    owner = ir.let((task + nth) % tasks)
-                    bounds = ir.part(tiles, row_parts, owner // column_parts)
-                    first, last = (ir.let(tirx.min(b * product.tile_rows, m)) for b in bounds)
-                    count = ir.ceil_div(n, product.panels.columns)
-                    panels = ir.part(count, column_parts, owner % column_parts)
-                    shared = (counters + owner * _LINE_WORDS).address
-                    counter = Pointer(
-                        ir.let(ir.select(helped > 0, shared, private.address)), "int64"
-                    )
-                    work = weights, n, (first, last), panels
-                    blocks.run(*work, form.prologue, form.epilogue, counter)
+                    owner = grid.neighbour(own, nth)
+                    shared = counters + (owner.row * grid.column_parts + owner.column) * LINE_WORDS
+                    counter = ir.let(ir.select(helped > 0, shared.address, private.address))
+                    work = weights, n, grid.rows(owner), grid.panels(owner)
+                    steps = form.prologue, form.epilogue, Pointer(counter, "int64")
+                    blocks.run(*work, *steps, section)

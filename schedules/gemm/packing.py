@@ -17,6 +17,7 @@ from tecore.formats.weights import FORMATS
 from tecore.intrinsics import Instruction, MicroKernel
 from tecore.ir import Expr, Pointer
 from tecore.ir.entry import ANY_SHAPE, Arguments, Operand
+from tecore.runtime.abi import ANY_ORDER_WORD
 from tecore.schedules.context import Context
 from tecore.schedules.rowwise.sweeps import RowSchedule
 
@@ -122,15 +123,31 @@ def write_header(panels: Panels, call: Arguments, n: Expr, k: Expr) -> None:
         call.panels.data.view("int64")[word] = value
 
 
+def may_cut_k(call: Arguments) -> Expr:
+    return call.panels.data.view("int64")[ANY_ORDER_WORD] != 0
+
+
+@contextmanager
+def spread(parts: Expr, threads: Expr, worth_threads: Expr = True) -> Iterator[tuple[Expr, Expr]]:
+    """In parallel, each thread's range of `parts`, which may be empty.
+
+    However many there are, a part that lies some way through the weights goes to the thread that
+    lies as far through the team. So it is read on the NUMA node that packed it.
+    """
+    tasks = ir.let(ir.select(tirx.all(parts > 1, worth_threads), threads, 1))
+    with ir.parallel(tasks) as task:
+        yield ir.part(parts, tasks, task)
+
+
 @contextmanager
 def each_panel(
     call: Arguments, panels: Panels, n: Expr, k: Expr, header: int = HEADER_BYTES
 ) -> Iterator[tuple[Pointer, Expr, Expr]]:
     """Each panel's memory, first column and count of columns. Threads take the shares that they
-    will read in a decode, so each is the first to touch its own pages."""
-    tasks = ir.let(ir.clamp(n * k >> 16, 1, call.threads))
-    with ir.parallel(tasks) as task:
-        with ir.loop(*ir.part(ir.ceil_div(n, panels.columns), tasks, task)) as nth:
+    will read, so each is the first to touch its own pages."""
+    count = ir.let(ir.ceil_div(n, panels.columns))
+    with spread(count, call.threads, n * k >= 1 << 17) as share:
+        with ir.loop(*share) as nth:
             panel = call.panels.data.view("uint8") + (header + nth * panels.panel_bytes(k))
             first = ir.let(nth * panels.columns)
             yield panel.fixed(), first, ir.let(tirx.min(panels.columns, n - first))

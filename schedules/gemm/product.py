@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tecore import ir
 from tecore.formats.panels import Panels
 from tecore.intrinsics import Instruction
 from tecore.ir import Expr, Pointer
@@ -18,7 +20,7 @@ DECODE_ROWS = 32  # up to here the weights' bandwidth matters as much as arithme
 
 @dataclass(frozen=True, eq=False)
 class Room:
-    """A task's buffers."""
+    """A task's buffers, and how its weights lie."""
 
     rows: Pointer  # `height` packed rows of `row_bytes` each
     height: Expr
@@ -26,6 +28,7 @@ class Room:
     results: Pointer
     results_stride: Expr
     own: Sequence[Pointer]  # what the product's `buffers` asked for
+    panel_bytes: Expr  # from one panel to the next, which is more than a section of K takes
 
 
 class Product(ABC):
@@ -36,6 +39,7 @@ class Product(ABC):
     result_dtype: str
     tile_rows: Expr  # final once `check` has run
     strip_columns: int  # `multiply` may write results up to a multiple of this
+    section_step = 128  # K may be cut at multiples of this
 
     def parameters(self) -> list[Parameter]:
         return []
@@ -50,6 +54,21 @@ class Product(ABC):
     def begin(self, k: Expr, room: Room) -> None:
         """Start a task."""
         self.k, self.room = k, room
+
+    @property
+    def has_sections(self) -> bool:
+        """Scales that span a whole row lie at a panel's head, out of a later section's reach."""
+        return self.panels.panel_bytes(0) == 0
+
+    def section(self, start: Expr, stop: Expr) -> Product:
+        """The product over those inputs alone. Its weights begin that far into each panel."""
+        part, rows = copy.copy(self), (self.room.rows + self.bytes_before(start)).fixed()
+        part.begin(ir.let(stop - start), replace(self.room, rows=rows))
+        return part
+
+    def bytes_before(self, k: Expr) -> Expr:
+        """How far into the packed rows input `k` is, for a multiple of `section_step`."""
+        return self.row_bytes(k) * self.instruction.rows
 
     @abstractmethod
     def row_bytes(self, k: Expr) -> Expr:

@@ -17,9 +17,10 @@ from tecore.ir import Expr, Pointer
 from tecore.ir.entry import ANY_SHAPE, ROWS, Arguments, Operand, Scalar
 from tecore.schedules.context import Context
 from tecore.schedules.gemm import packing
-from tecore.schedules.gemm.driver import FETCH_COST, PACK_COST, Blocks, product_of
+from tecore.schedules.gemm.driver import Blocks, product_of
 from tecore.schedules.gemm.forms import form_of
 from tecore.schedules.gemm.product import DECODE_ROWS
+from tecore.schedules.gemm.sharing import FETCH_COST, PACK_COST
 
 _SLICES_PER_THREAD = 4  # in a prefill, where threads take them as they finish
 

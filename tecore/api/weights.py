@@ -16,7 +16,7 @@ from tecore.catalog.matmul import check_features
 from tecore.catalog.spec import Spec
 from tecore.formats.format import Format
 from tecore.formats.panels import Column, Panels
-from tecore.runtime import arrays
+from tecore.runtime import abi, arrays
 from tecore.runtime.arrays import Array
 from tecore.runtime.dnnl_library import OneDnnUnavailable
 from tecore.runtime.dnnl_matmul import DnnlMatmul
@@ -76,6 +76,11 @@ class Weights(ABC):
     def _function(self, spec: Spec, names: Mapping[str, str]) -> Callable[..., None]:
         return dispatch.kernel(spec, self._packer).caller(**names)
 
+    def allow_any_order(self) -> None:
+        """Let many threads share a sum, whose bits then depend on them and on the batch."""
+        assert self.panels is not None
+        self.panels[: 8 * (abi.ANY_ORDER_WORD + 1)].view(np.int64)[abi.ANY_ORDER_WORD] = 1
+
     def on_te(self) -> Weights:
         """The same weights, for tecore's own kernels."""
         return self
@@ -122,8 +127,17 @@ class GroupedWeights(Weights):
     ) -> GroupedWeights:
         """From the result of `to_rows`."""
         weights = cls(form, len(rows), k, order)
+        weights._touch()
         weights._layout.from_rows(rows, weights.panels, k)
         return weights
+
+    def _touch(self) -> None:
+        """Pack zeros, so that each page goes to the NUMA node of the thread that will read it."""
+        form, k = self.format, self.k
+        widths = [k, *((k // each.span if each.span else 1) * each.nbytes for each in form.fields)]
+        rows = [k // form.block * form.file_bytes] if form.unpack else widths
+        zeros = (np.broadcast_to(np.zeros(size, np.uint8), (self.n, size)) for size in rows)
+        self._packer.caller()(self.panels, *zeros)
 
     @property
     def held(self) -> tuple[np.ndarray | None, ...]:

@@ -32,6 +32,8 @@ NEEDS_COPY = "LayoutError"
 MAY_OVERLAP = "OverlapError"
 
 NUMPY_TYPE_SLOTS = 1024
+# Of the header of packed weights: 1 if threads may share a sum, whose bits then depend on them.
+ANY_ORDER_WORD = 3
 
 
 class _Words(IntEnum):
