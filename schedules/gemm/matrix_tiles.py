@@ -80,7 +80,7 @@ class MatrixTiles:
     def multiply(self, rows: Expr, weights: Pointer, panels: Expr) -> None:
         """A trip is one tile's worth of steps, and a pair is two tiles' worth of rows."""
         trip_bytes = self.tail_bytes(self.columns)
-        panel_bytes = ir.let(self.steps * (STEP_BYTES * self.columns))
+        panel_bytes = self.room.panel_bytes
         trips, pairs = ir.let(self.steps // SIDE), ir.let(ir.ceil_div(rows, 2 * SIDE))
         alone, some = ir.let(pairs == 1), tirx.max(trips, 1)  # K = 0 still has to write zeros
         even = ir.ceil_div(some, ir.ceil_div(some, self.block_trips))

@@ -50,7 +50,7 @@ define i64 @tecore_opaque(i64 %value) {
 
 define i64 @tecore_take_next(i64 %counter) {
   %p = inttoptr i64 %counter to ptr
-  %taken = atomicrmw add ptr %p, i64 1 monotonic
+  %taken = atomicrmw add ptr %p, i64 1 acq_rel
   ret i64 %taken
 }
 
