@@ -57,7 +57,7 @@ def _amx_knobs(knobs: list[Knob], dtype: str) -> list[Knob]:
         if knob.live and knob.name != "decode_steps"
     ]
     # Integer sums are the same either way, and a few rows stream better through registers.
-    least_rows = Knob("amx_least_rows", (1, 3, 7, 13, 19), 7, "decode", live=True)
+    least_rows = Knob("amx_least_rows", (1, 2, 3, 5, 7, 13), 3, "decode", live=True)
     return [Knob("amx", (0, 1), 1), *twins, *[least_rows] * (dtype == "int8")]
 
 

@@ -11,6 +11,8 @@ import numpy as np
 
 from tecore.api import dispatch
 from tecore.bench import suite
+from tecore.catalog.case import Case
+from tecore.catalog.probes import peak_probe
 from tecore.catalog.spec import Spec
 from tecore.runtime.host import get_num_threads
 
@@ -22,7 +24,12 @@ _LEAST_BYTES, _BYTES_A_THREAD = 512 << 20, 32 << 20  # several times any last-le
 @dataclass(frozen=True)
 class Limits:
     memory_bytes_per_second: float
-    ops_per_second: Callable[[str], float]  # given the weights' dtype; a multiply-add counts two
+    ops_per_second: Callable[..., float]  # as `peak`
+
+
+def arithmetic_of(case: Case) -> tuple[str, bool]:
+    """The type that it multiplies in, and whether its weights are grouped."""
+    return case.arithmetic, case.op.record == "grouped_matmul"
 
 
 def fastest(call: Callable[[], None], seconds: float = _SECONDS) -> float:
@@ -34,8 +41,9 @@ def fastest(call: Callable[[], None], seconds: float = _SECONDS) -> float:
     return min(times)
 
 
-def peak(dtype: str, seconds: float = _SECONDS) -> float:
-    probe, operations = dispatch.kernel(Spec("peak_probe", dtype)).caller(), np.zeros(1, np.int64)
+def peak(dtype: str, grouped: bool = False, seconds: float = _SECONDS) -> float:
+    """Operations a second; a multiply-add counts two."""
+    probe, operations = dispatch.kernel(peak_probe(dtype, grouped)).caller(), np.zeros(1, np.int64)
     least = fastest(lambda: probe(operations, _PEAK_REPEATS), seconds)
     return int(operations[0]) / least
 

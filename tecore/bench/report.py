@@ -5,12 +5,10 @@ from __future__ import annotations
 import dataclasses
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tecore.bench.limits import Limits, arithmetic_of
 from tecore.bench.runner import Result
-
-if TYPE_CHECKING:
-    from tecore.bench.limits import Limits
 
 Record = dict[str, Any]
 
@@ -25,7 +23,7 @@ def record(result: Result, limits: Limits) -> Record:
         key: getattr(info, key, None) for key in ("target", "micro_kernel", "backend", "origin")
     }
     if seconds:
-        computing = result.flops / limits.ops_per_second(case.arithmetic)
+        computing = result.flops / limits.ops_per_second(*arithmetic_of(case))
         moving = result.nbytes / limits.memory_bytes_per_second
         row["limit"] = "compute" if computing > moving else "memory"
         row["share_of_limit"] = max(computing, moving) / seconds

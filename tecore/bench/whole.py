@@ -59,10 +59,10 @@ def _measure(source: str, dtype: str, quantize: str | None) -> Speed:
     """The limits are measured between the rounds, so that both see the same machine."""
     decoder = Decoder._random(source, quantize)
     read = limits.reader(decoder._step_bytes)
-    rounds = []
+    rounds, grouped = [], quantize not in (None, "int8")
     for _ in range(_ROUNDS):
         prefill, decode = one_round(decoder)
-        peak = limits.peak("int8" if quantize else dtype, _LIMIT_SECONDS)
+        peak = limits.peak("int8" if quantize else dtype, grouped, _LIMIT_SECONDS)
         most = peak / (2 * decoder._token_weights), 1 / limits.fastest(read, _LIMIT_SECONDS)
         rounds.append((prefill, most[0], decode, most[1]))
     return Speed(quantize or dtype, decoder.nbytes, *map(max, zip(*rounds, strict=True)))

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tecore.bench.limits import arithmetic_of
+from tecore.catalog.probes import peak_probe
 from tecore.catalog.spec import Config, Spec
 from tecore.runtime import tune_logs
 from tecore.tuning import log
@@ -78,9 +80,9 @@ class Tuner:
 
     def limits(self, task: Task, again: bool = False) -> tuple[float, float]:
         """Bytes a second, and operations a second where they matter."""
-        computes = task.work[0].flops > 0
-        peak = self.limit("peak", task.cases[0].arithmetic, again) if computes else 0
-        return self.limit("bandwidth", "int8", again), peak
+        computes, probe = task.work[0].flops > 0, peak_probe(*arithmetic_of(task.cases[0]))
+        peak = self.limit("peak", probe, again) if computes else 0
+        return self.limit("bandwidth", Spec("bandwidth_probe", "int8"), again), peak
 
     def _history(self, task: Task, logged: Sequence[Outcome]) -> list[Outcome]:
         identity = self.machine.identity
@@ -108,8 +110,7 @@ class Tuner:
             warnings.warn(f"tecore: skipped the config of {each.source}: {config}", stacklevel=1)
         return space.default
 
-    def limit(self, method: str, dtype: str, again: bool) -> float:
-        probe = Spec(f"{method}_probe", dtype)
+    def limit(self, method: str, probe: Spec, again: bool) -> float:
         if again or probe not in self._limits:
             found = self.machine.probe(method, self.compiler.build(probe, {}))
             self._limits[probe] = max(round(found), self._limits.get(probe, 0))

@@ -28,7 +28,7 @@ from tecore.models import read_model
 from tecore.reference import MismatchError
 from tecore.targets.cpu import cpu_name, host_features
 
-MACHINE = SimpleNamespace(ops_per_second=lambda dtype: 1e11, memory_bytes_per_second=1e10)
+MACHINE = SimpleNamespace(ops_per_second=lambda *_: 1e11, memory_bytes_per_second=1e10)
 NORM = Case.of(Spec("rms_norm", "bfloat16"), 4, hidden=64)
 
 
@@ -82,6 +82,13 @@ def test_work_is_counted():
     heads = {"requests": [(3, 5)], "heads": 2, "kv_heads": 1, "head_dim": 8}
     assert sample("attention", "bfloat16", 3, **heads).flops == 12 * 2 * 8 * 4
     assert sample("attention", "bfloat16", 3, **heads, window=4).flops == 11 * 2 * 8 * 4
+
+
+def test_grouped_weights_are_held_to_the_peak_of_the_vector_unit():
+    machine = limits.Limits(1e10, lambda dtype, grouped: 1e9 if grouped else 4e9)
+    for op, share in ("grouped_linear", 1), ("routed_grouped_linear", 1), ("quant_linear", 0.25):
+        result = Result(Case.of(Spec(op, "float32"), 64), op, 10**9, 1, Outcome("ok", 1.0))
+        assert report.record(result, machine)["share_of_limit"] == share
 
 
 def test_only_decode_matmuls_are_cold(monkeypatch):
@@ -154,7 +161,10 @@ def test_peers_compute_the_same_things(package, ops):
 def bench_in_process(arguments, prelude=""):
     script = f"""{prelude}
 import argparse, sys
+from tecore.bench import limits, runner
 from tecore.cli import bench
+limits.measure = lambda: limits.Limits(1e10, lambda *_: 1e11)
+runner.time_in_turn, runner.BLAS_SPIN_SECONDS = lambda calls: [1.0] * len(calls), 0
 parser = argparse.ArgumentParser()
 bench.add_arguments(parser)
 sys.exit(bench.run(parser.parse_args()))

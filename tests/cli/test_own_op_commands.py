@@ -34,7 +34,7 @@ def module(tmp_path, monkeypatch):
 
 
 def test_show_check_and_bench(capsys, module, monkeypatch):
-    monkeypatch.setattr(limits, "measure", lambda: limits.Limits(1e10, lambda _: 1e11))
+    monkeypatch.setattr(limits, "measure", lambda: limits.Limits(1e10, lambda *_: 1e11))
     assert main(["show", "--op", f"{module}:leaky", "--stage", "te"]) == 0
     assert "T.max" in capsys.readouterr().out
     assert main(["check", *OP, "--hidden", "48"]) == 0

@@ -67,7 +67,7 @@ def test_a_report_is_written_even_when_something_is_broken(tmp_path, monkeypatch
     def broken(*_, **__):
         raise RuntimeError("no ``` decoder")
 
-    monkeypatch.setattr(limits, "measure", lambda: limits.Limits(1e10, lambda _: 1e11))
+    monkeypatch.setattr(limits, "measure", lambda: limits.Limits(1e10, lambda *_: 1e11))
     monkeypatch.setattr(checks, "every_op", lambda _: [Spec("rms_norm", "bfloat16")])
     monkeypatch.setattr(whole, "measure", broken)
     path = tmp_path / "report.md"

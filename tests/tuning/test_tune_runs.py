@@ -18,7 +18,7 @@ from tecore.cli import main
 from tecore.cli import tune as tune_command
 from tecore.runtime import cache, tune_logs
 from tecore.targets import ALL_TARGETS, host_target, parse_target
-from tecore.tuning import log, machine, tasks
+from tecore.tuning import log, machine, run, tasks
 from tecore.tuning.candidates import Compiler
 from tecore.tuning.device import LocalDevice
 from tecore.tuning.machine import Machine
@@ -37,6 +37,21 @@ def own_log(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     monkeypatch.delenv("TECORE_TUNE_LOGS", raising=False)
     monkeypatch.setattr(suite, "cold_bytes", lambda: 4 << 20)
+    monkeypatch.setattr(tune_command, "_busy", lambda *_: False)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def compiled_once():
+    """Each run would compile the same few candidates again."""
+    build, built = Compiler.build, {}
+
+    def shared(self, *arguments):
+        self._built = built
+        return build(self, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Compiler, "build", shared)
+        yield
 
 
 def tune(options):
@@ -276,6 +291,7 @@ def test_a_pool_goes_on_when_one_of_its_servers_dies(serve, monkeypatch):
         kill()
 
     before_trials(monkeypatch, replace_the_server)
+    monkeypatch.setattr(run, "_FINAL", run._BASELINE)
     pool = f"--tracker 127.0.0.1:{tracker} --key pool --target {dispatch.default_target()}"
     assert tune(f"{LINEAR} --trials 2 {pool}") == 0
     (outcome,) = logged()
