@@ -107,6 +107,8 @@ def _unpacked(form: Format) -> Format:
 
 
 class GroupedProduct(Product):
+    section_step = SLICE * CHUNK
+
     def __init__(self, context: Context) -> None:
         self.context, (self.kernel, self.panels) = context, grouped_panels(context)
         knob, form, kernel = context.knob, self.panels.format, self.kernel
@@ -132,6 +134,9 @@ class GroupedProduct(Product):
 
     def row_bytes(self, k: Expr) -> Expr:
         return ir.ceil_div(k, SLICE * CHUNK) * self.activations.slice_bytes
+
+    def bytes_before(self, k: Expr) -> Expr:
+        return self.row_bytes(k) * self.room.height
 
     def buffers(self, k: Expr) -> list[tuple[str, Expr]]:
         block = self.unpacked.panel_bytes(self.context.knob("block_chunks") * CHUNK)
@@ -164,7 +169,7 @@ class GroupedProduct(Product):
     def multiply(self, rows: Expr, weights: Pointer, panels: Expr) -> None:
         ir.note_definition([grouped_product(self.panels.format.span)[1]])
         self.weights, self.count = weights, panels
-        self.panel_bytes = ir.let(self.panels.panel_bytes(self.k))
+        self.panel_bytes = self.room.panel_bytes
         with ir.when(self.many.count(rows) < self.context.knob("unpack_tiles")):
             self._few_rows(rows)
         with ir.otherwise():

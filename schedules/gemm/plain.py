@@ -137,11 +137,12 @@ class PlainProduct(Product):
         # The knob is for one row. Fewer streams each look further ahead.
         distance = ir.let(knob("prefetch_bytes") * (self.tile.widest // columns) // streams)
         step_bytes = columns * depth * ir.ITEM_BYTES[b.dtype]
+        stored = ir.let(self.room.panel_bytes // step_bytes)  # steps in a whole panel
         with ir.loop(0, steps_or_one, block) as start, ir.loop(run) as panel:
             count = ir.let(tirx.min(block, steps - start))
-            here = ir.let(panel * steps + start)
-            next_row = ir.select(start + block < steps, start + block, panels * steps)
-            following = ir.select(panel + 1 < run, here + steps, next_row)
+            here = ir.let(panel * stored + start)
+            next_row = ir.select(start + block < steps, start + block, panels * stored)
+            following = ir.select(panel + 1 < run, here + stored, next_row)
             ahead = ir.let(ir.select(alone, distance, (following - here) * step_bytes))
             with self.tile.each(rows, tiles) as (turn, top, height):
                 stride, offset = Prefetch.share(turn, tiles, count * step_bytes)
@@ -150,7 +151,7 @@ class PlainProduct(Product):
                     spread = shape.columns // columns
                     used = [tirx.min(panel + each * run, panels - 1) for each in range(spread)]
                     sources = [
-                        (b + (each * steps + start) * (columns * depth)).fixed() for each in used
+                        (b + (each * stored + start) * (columns * depth)).fixed() for each in used
                     ]
                     fetched = [ir.let(source.address + ahead + offset) for source in sources]
                     prefetch = Prefetch(fetched, step_bytes, stride, 4 - knob("prefetch_level"))
