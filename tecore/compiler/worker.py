@@ -10,6 +10,7 @@ import pickle
 import select
 import sys
 import traceback
+import types
 from typing import Any
 
 from tecore.compiler.request import CompileError, compiler_digest
@@ -20,15 +21,21 @@ _IDLE_SECONDS = 30
 def serve(parent_digest: str) -> None:
     with contextlib.suppress(OSError):
         os.dup2(2, 1)
-    no_module: Any = None
-    sys.modules["torch"] = no_module  # tvm_ffi would spend seconds importing it
-    sys.modules["tvm.runtime.disco"] = no_module  # optional, and its import fails slowly
+    trim_imports()
     gc.set_threshold(100_000)  # building TIR makes many objects and few cycles
     with contextlib.suppress(EOFError, ConnectionError), open(0, "wb", closefd=False) as answers:
         while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0]:
             pickle.dump(_answer(parent_digest, *pickle.load(sys.stdin.buffer)), answers)
             answers.flush()
     os._exit(0)
+
+
+def trim_imports() -> None:
+    """Keep TVM from importing what no CPU kernel needs, which takes most of its start."""
+    os.environ["TVM_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    absent: Any = None
+    sys.modules.update(dict.fromkeys(("torch", "tvm.runtime.disco"), absent))
+    sys.modules["tvm.relax"] = types.ModuleType("tvm.relax")  # whose absence TVM would not forgive
 
 
 def _answer(parent_digest: str, module: str, function: str, arguments: tuple[Any, ...]) -> Any:
