@@ -117,6 +117,13 @@ def locate(model: str | os.PathLike[str]) -> Source:
     return _on_hub(name)
 
 
+class _Lenient(bytes):
+    """Every field that matters is ASCII, so a stray byte elsewhere can do no harm."""
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return super().decode(encoding, "replace")
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
@@ -129,8 +136,7 @@ def read_json(path: Path) -> dict[str, Any]:
             "name the model's folder, not its weights"
         )
     try:
-        # Every field that matters is ASCII, so a legacy encoding elsewhere can do no harm.
-        value = json.loads(data.decode(json.detect_encoding(data), errors="replace"))
+        value = json.loads(_Lenient(data))
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
         near = " ".join(error.doc[max(0, error.pos - 30) : error.pos + 30].split())
