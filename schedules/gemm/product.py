@@ -39,7 +39,6 @@ class Product(ABC):
     result_dtype: str
     tile_rows: Expr  # final once `check` has run
     strip_columns: int  # `multiply` may write results up to a multiple of this
-    section_step = 128  # K may be cut at multiples of this
 
     def parameters(self) -> list[Parameter]:
         return []
@@ -54,6 +53,11 @@ class Product(ABC):
     def begin(self, k: Expr, room: Room) -> None:
         """Start a task."""
         self.k, self.room = k, room
+
+    @property
+    def section_step(self) -> int:
+        """K may be cut at multiples of this: whole steps of any tile, AMX's too."""
+        return 2 * self.panels.block
 
     @property
     def has_sections(self) -> bool:

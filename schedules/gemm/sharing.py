@@ -24,7 +24,8 @@ PACK_COST, FETCH_COST = 32, 12
 # What a section pays: starting a panel's stream, counted in inputs, and adding up one result that
 # another core wrote, counted in multiply-adds.
 _START_COST, MERGE_COST = 32, 24
-_FEWEST_TASKS_TO_CUT_K, _MOST_SECTIONS = 8, 16
+_MANY_THREADS, _MOST_SECTIONS = 8, 16
+_FINER = 8  # K is cut only in a decoder's step, whose threads stand by and need no waking
 LINE_WORDS = CACHE_LINE // 8
 
 Span = tuple[Expr, Expr]  # a start and a stop
@@ -54,9 +55,10 @@ class Grid:
         self.panel_count = ir.let(ir.ceil_div(n, product.panels.columns))
         self._steps = ir.let(ir.ceil_div(self._k, product.section_step))
         work = (tirx.min(self._m, 1 << 16) + FETCH_COST) * n * self._k
-        tasks = ir.let(ir.clamp(work // context.knob("grain"), 1, threads))
-        cuttable = tirx.all(may_cut_k, self._m <= DECODE_ROWS, tasks >= _FEWEST_TASKS_TO_CUT_K)
-        most = tirx.min(self._steps, _MOST_SECTIONS) if product.has_sections else 1
+        cuttable = ir.let(tirx.all(may_cut_k, self._m <= DECODE_ROWS, threads >= _MANY_THREADS))
+        grain = ir.let(context.knob("grain") // ir.select(cuttable, _FINER, 1))
+        tasks = ir.let(ir.clamp(work // grain, 1, threads))
+        most = tirx.min(tirx.min(self._steps, tasks), _MOST_SECTIONS) if product.has_sections else 1
         self.sections = _cheapest(
             ir.select(cuttable, most, 1), lambda count: self._cost_of_sections(tasks, count)
         )
@@ -71,7 +73,7 @@ class Grid:
         self.most_rows = ir.let(tirx.min(tallest, self._m))
 
     def _width(self, column_parts: Expr) -> Expr:
-        panels = ir.ceil_div(self.panel_count, ir.let(tirx.max(column_parts, 1)))
+        panels = ir.ceil_div(self.panel_count, ir.let(column_parts))
         return ir.let(panels * self._product.panels.columns)
 
     def _cost_of_row_parts(self, tasks: Expr, count: Expr) -> Expr:
@@ -83,10 +85,8 @@ class Grid:
     def _cost_of_sections(self, tasks: Expr, count: Expr) -> Expr:
         depth = ir.let(ir.ceil_div(self._steps, count) * self._product.section_step)
         merging = ir.select(count > 1, count * self._m * MERGE_COST, 0)
-        cost = self._width(tasks // count) * (
-            (self._m + FETCH_COST) * (depth + _START_COST) + merging
-        )
-        return ir.select(count > tasks, 1 << 62, cost)
+        column = (self._m + FETCH_COST) * (depth + _START_COST) + merging
+        return self._width(tasks // count) * column
 
     def place(self, cell: Expr) -> Place:
         """Cells that read the same panels are neighbours, and so share a NUMA node."""
