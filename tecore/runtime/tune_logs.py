@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import json
 import os
-import re
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -120,12 +119,13 @@ def read(path: Path, prefix: str = "") -> list[Record]:
     try:
         if path.exists() and not path.is_file():  # a pipe would never end
             raise OSError(0, "it is not a regular file")
-        data = path.read_bytes()
+        # Records are written in ASCII, so without its zeros, UTF-16 reads the same.
+        text = path.read_text("utf-8", "ignore").replace("\0", "")
     except OSError as error:
         _notice(f"the tuning log {path}: {error.strerror}")
         return []
     records, damaged = [], []
-    for number, line in enumerate(_lines(data), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         try:
             if line := line.replace("\ufeff", "").strip():  # joined files have marks inside
                 records.append(parse(line, f"{prefix}{path.name}:{number}"))
@@ -136,11 +136,6 @@ def read(path: Path, prefix: str = "") -> list[Record]:
     if len(damaged) > _NOTICES_A_FILE:
         _notice(f"{len(damaged) - _NOTICES_A_FILE} more lines of {path}")
     return records
-
-
-def _lines(data: bytes) -> list[str]:
-    # Three bytes hold a byte order mark. Given a fourth, it takes a crash's zeros for UTF-32.
-    return re.split(r"\r\n?|\n", data.decode(json.detect_encoding(data[:3]), "replace"))
 
 
 def parse(line: str, source: str) -> Record:

@@ -23,7 +23,7 @@ from tecore.tuning.moves import Moves
 from tecore.tuning.run import Run
 from tecore.tuning.tasks import Task, merged
 
-_LEAST_SECONDS = 4.0  # that is worth giving a task
+_LEAST_SECONDS = 6.0  # that is worth giving a task, as its first and last kernels must compile
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Tuner:
         self._headroom[task] = headroom(self._least, {task: seconds})[task]
         left = self.options.deadline - began
         own = max(share([task, *self._waiting], self._headroom, self._spent, left), _LEAST_SECONDS)
-        return began + (left if left - own < _LEAST_SECONDS / 2 else own)
+        return began + (left if left - own < _LEAST_SECONDS else own)
 
     def _least_seconds(self, task: Task) -> list[float]:
         bandwidth, peak = self.limits(task)
