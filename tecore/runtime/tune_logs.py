@@ -120,12 +120,12 @@ def read(path: Path, prefix: str = "") -> list[Record]:
         if path.exists() and not path.is_file():  # a pipe would never end
             raise OSError(0, "it is not a regular file")
         # Records are written in ASCII, so without its zeros, UTF-16 reads the same.
-        text = path.read_text("utf-8", "ignore").replace("\0", "")
+        text = path.read_bytes().decode("utf-8", "ignore").replace("\0", "")
     except OSError as error:
         _notice(f"the tuning log {path}: {error.strerror}")
         return []
     records, damaged = [], []
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(text.splitlines(), 1):
         try:
             if line := line.replace("\ufeff", "").strip():  # joined files have marks inside
                 records.append(parse(line, f"{prefix}{path.name}:{number}"))
