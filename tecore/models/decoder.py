@@ -83,11 +83,12 @@ class Decoder:
     ) -> None:
         shape = network.architecture.shape
         sizes = _FIRST_LENGTH // BLOCK, shape.num_kv_heads, shape.head_dim, BLOCK
+        options: dict[str, Any] = {"kv_dtype": kv_dtype, "deterministic": deterministic}
         caches: dict[int | None, dict[int, KVCache]] = {}
         for index, kind in enumerate(network.architecture.layers):
-            cache = KVCache(*sizes, "float32", kv_dtype=kv_dtype, deterministic=deterministic)
+            cache = KVCache(*sizes, "float32", **options, _heads=shape.num_heads)
             caches.setdefault(kind.window, {})[index] = cache
-        network.pack(progress)
+        network.pack(progress, any_order=not deterministic)
         self._network, self._long_after = network, network.architecture.long_after
         self._store = Store([Pool(*each, free_windows) for each in caches.items()])
         self._length = _FIRST_LENGTH

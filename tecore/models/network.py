@@ -64,12 +64,15 @@ class Network:
     def nbytes(self) -> int:
         return sum(each.nbytes for each in self._projections())
 
-    def pack(self, progress: bool) -> None:
+    def pack(self, progress: bool, any_order: bool) -> None:
+        """With `any_order`, many threads may share the sums of a narrow matrix."""
         # Largest first: each is held twice for a moment, which then adds nothing to the peak.
         projections = sorted(self._projections(), key=lambda each: -each.size)
         with Progress("Loading", len(projections), enabled=progress) as bar:
             for projection in projections:
                 projection.pack()
+                if any_order and isinstance(projection, Projection):
+                    projection.allow_any_order()
                 bar.advance()
 
     def embed(self, tokens: np.ndarray, out: np.ndarray) -> None:

@@ -45,6 +45,10 @@ class Projection:
         self.layers = [_packed(matrix, **self._fused) for matrix in self._matrices]
         self._matrices = []  # which lets go of the file
 
+    def allow_any_order(self) -> None:
+        for layer in self.layers:
+            layer._weights.allow_any_order()
+
     def specs(self, rows: bool = False) -> Iterator[Spec]:
         """`rows` adds the kernel that makes it an embedding."""
         for matrix in self._matrices:
