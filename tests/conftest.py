@@ -2,11 +2,18 @@
 
 import os
 
+# Tests run side by side on the same cores, where a thread that spins holds up the one it awaits.
+# Both libraries read these when they load.
+os.environ.setdefault("GOMP_SPINCOUNT", "300")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, settings
+from support import guarded_zeros
 
 import tecore
+from tecore.runtime import arrays
 
 # Tests see the shipped tuning records, but none of the developer's own.
 os.environ["XDG_DATA_HOME"] = os.devnull
@@ -58,6 +65,13 @@ def pytest_collection_modifyitems(items):
             )
 
         items[:] = filter(wanted, items)
+
+
+@pytest.fixture(autouse=True)
+def _guard_own_buffers(request, monkeypatch):
+    """In a property, packed weights, caches and a step's buffers end at a guard page too."""
+    if request.node.get_closest_marker("hypothesis"):
+        monkeypatch.setattr(arrays, "aligned_zeros", guarded_zeros)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import mmap
 
 import numpy as np
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 import tecore
 from tecore import ops, reference
+from tecore.runtime.arrays import NUMPY_DTYPES
 
 F32, BF16, F16 = (reference.FLOAT_DTYPES[name] for name in ("float32", "bfloat16", "float16"))
 each_dtype = pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=str)
@@ -77,6 +79,16 @@ def guarded_bytes(size):
     usable = whole[page : page + inner]
     usable[:] = POISON
     return usable
+
+
+def guarded_zeros(shape, dtype):
+    """As `arrays.aligned_zeros`, but less than a cache line before a page that faults."""
+    dtype = NUMPY_DTYPES[dtype]
+    size = math.prod(shape) * dtype.itemsize
+    memory = guarded_bytes(size)
+    array = memory[(len(memory) - size) // 64 * 64 :][:size]
+    array[:] = 0
+    return array.view(dtype).reshape(shape)
 
 
 class Arena:

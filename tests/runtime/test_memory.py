@@ -1,20 +1,26 @@
 """What kernels and layers hold, measured as the resident memory of a fresh process."""
 
+import ctypes
+import mmap
+import os
 import platform
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tecore
+from tecore.runtime import arrays
 
 PRELUDE = """
 import re, numpy as np, ml_dtypes, tecore
 def megabytes(field="VmRSS"):
     return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1024
 """
+TINY = Path(__file__).parents[1] / "models" / "data"
 BACKENDS = ["auto", "te", *(["onednn"] if platform.machine() == "x86_64" else [])]
 
 
@@ -56,6 +62,45 @@ def test_memory_is_flat_over_row_counts_and_layers(backend):
         print(megabytes() - before)
     """)
     assert grown < 4
+
+
+def test_packed_weights_get_pages_that_no_thread_has_touched():
+    """Linux puts a page on the NUMA node that first writes it. malloc would reuse the last ones."""
+    for _ in range(3):
+        np.ones(8 << 20, np.uint8)
+        room = arrays.aligned_zeros((2 << 20,), "uint8")
+        resident, first = np.ones(len(room) // mmap.PAGESIZE, np.uint8), room.ctypes.data
+        arguments = map(ctypes.c_size_t, (first, len(room), resident.ctypes.data))
+        assert ctypes.CDLL(None).mincore(*arguments) == 0
+        assert not (resident & 1).any()
+
+
+def test_memory_is_flat_while_sequences_come_and_go():
+    """The model has experts, and layers with and without a window."""
+    steps = 100_000 if os.environ.get("TECORE_STRESS") else 4000
+    grown = growth(f"""
+        decoder = tecore.Decoder({str(TINY / "gpt-oss.gguf")!r}, progress=False)
+        rng = np.random.default_rng(0)
+        held = [decoder.sequence() for _ in range(6)]
+        decoder.extend(held, [[1] * 700] * 6)  # as much as they will ever hold
+        def work(steps):
+            for _ in range(steps):
+                at, other, action = rng.integers([6, 6, 24])
+                if action == 0:
+                    held[at] = decoder.sequence()
+                    decoder.extend([held[at]], [rng.integers(0, 96, rng.integers(1, 400))])
+                elif action == 1:
+                    held[at] = held[other].fork()
+                elif action == 2:
+                    held[at].truncate(rng.integers(len(held[at]) + 1))
+                batch = [each for each in held[other:] if len(each) < 700]
+                decoder.extend(batch, [[5]] * len(batch))
+        work(1000)
+        before = megabytes()
+        work({steps})
+        print(megabytes() - before)
+    """)
+    assert grown < 0.5
 
 
 def test_a_long_prefill_needs_little_scratch():

@@ -4,6 +4,9 @@ import threading
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import F32, Arena, seeds, sizes, threads
 
 import tecore
 from tecore.api.program import Program
@@ -36,15 +39,37 @@ def test_lengths_and_arrays_change_from_run_to_run(backend):
     program.add(layer, program.varying("wanted", middle)[:, WIDTH:], out=out, prefetch=True)
     assert not middle.any()
     for tokens, wanted in (MOST, MOST), (1, 1), (17, 3), (5, 0), (0, 0):
-        source[:], middle[:] = (given := normal(MOST, WIDTH, seed=tokens)), 0
+        source[:], middle[:] = (drawn := normal(MOST, WIDTH, seed=tokens)), 0
         fresh = np.zeros((wanted, WIDTH), np.float32)
         program.run(tokens=tokens, wanted=wanted, out=fresh)
-        expected = given[:wanted].astype(np.float64) @ weight.T @ weight.T
+        expected = drawn[:wanted].astype(np.float64) @ weight.T @ weight.T
         np.testing.assert_allclose(fresh, expected, atol=0.01)
-        quarters = norm(given[:tokens].reshape(-1, WIDTH // 4)).reshape(-1, WIDTH)
+        quarters = norm(drawn[:tokens].reshape(-1, WIDTH // 4)).reshape(-1, WIDTH)
         np.testing.assert_allclose(source[:tokens], quarters, rtol=1e-5)
-        np.testing.assert_array_equal(source[tokens:], given[tokens:])
+        np.testing.assert_array_equal(source[tokens:], drawn[tokens:])
         assert not (middle[tokens:].any() or out.any())
+
+
+@given(seeds, sizes(40), sizes(600), st.integers(1, 6), st.integers(1, 9))
+def test_any_chain_gives_the_bits_of_its_calls(seed, most, width, calls, count):
+    arena, program = Arena(seed), Program()
+    layer = tecore.Linear(normal(width, width, seed=seed) / F32.type(width**0.5), backend="te")
+    buffers = [arena.inout(normal(most, width, seed=nth)) for nth in range(3)]
+    buffers = [each if each.flags.aligned else each.copy() for each in buffers]
+    views, copies = [program.varying("rows", x) for x in buffers], [x.copy() for x in buffers]
+    chain = [
+        ((layer, tecore.rms_norm)[arena.rng.integers(2)], *arena.rng.permutation(3)[:2])
+        for _ in range(calls)
+    ]
+    for function, source, result in chain:
+        program.add(function, views[source], out=views[result], prefetch=function is layer)
+    for rows in arena.rng.integers(0, most + 1, 3):
+        with threads(count):
+            program.run(rows=rows)
+        for function, source, result in chain:
+            function(copies[source][:rows], out=copies[result][:rows])
+        np.testing.assert_array_equal(buffers, copies)
+    arena.verify()
 
 
 def test_a_refusal_is_the_usual_error_and_stops_the_run():
