@@ -124,13 +124,18 @@ class Kernel:
         return "RuntimeError: the kernel could not run" if refusal == "" else refusal
 
 
-_torch_records: list[np.ndarray] = []
+_torch_records: list[np.ndarray | None] = []  # empty until a probe has seen real tensors
 
 
 def _meet_torch() -> None:
-    """Let bridges read plain tensors themselves. Under torch.compile it fails, so it is retried."""
-    if not _torch_records and (record := layouts.torch_record(sys.modules["torch"])) is not None:
-        _torch_records.append(record)
+    """Let bridges read plain tensors themselves."""
+    if _torch_records:
+        return
+    try:
+        _torch_records.append(record := layouts.torch_record(sys.modules["torch"]))
+    except layouts.Tracing:
+        return
+    if record is not None:
         host.lend(abi.Host.TORCH, record.ctypes.data)
 
 

@@ -51,6 +51,10 @@ _TORCH_SYMBOLS = {
 }
 
 
+class Tracing(Exception):
+    """torch made no real tensors, so the probe says nothing. A later one may."""
+
+
 def _words(address: int, count: int) -> list[int]:
     return list((ctypes.c_uint64 * count).from_address(address))
 
@@ -109,8 +113,8 @@ def _torch_fields(torch: Any) -> dict[Torch, int]:
     with torch.inference_mode(False):
         plain, other = torch.empty(3, device="cpu"), torch.empty(3, device="cpu")
         samples = plain, plain.detach(), other, inference
-    if any(type(each) is not torch.Tensor for each in samples):
-        raise TypeError("tensors are being traced")
+    if torch.compiler.is_compiling() or any(type(each) is not torch.Tensor for each in samples):
+        raise Tracing
     keys = [torch._C._dispatch_keys(each).raw_repr() for each in samples]
     head = _words(id(plain), torch._C.TensorBase.__basicsize__ // 8)
     (impl_at,) = (at for at, word in enumerate(head) if word == plain._cdata)

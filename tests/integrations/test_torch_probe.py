@@ -1,0 +1,43 @@
+"""The probe that lets kernels read tensors without Python."""
+
+import pytest
+import torch
+
+import tecore
+from tecore.runtime import kernel, layouts
+
+
+@pytest.fixture
+def probes(monkeypatch):
+    """As in a new process. Nothing is lent, since the record would not outlive the test."""
+    calls, probe = [], layouts.torch_record
+    monkeypatch.setattr(kernel, "_torch_records", [])
+    monkeypatch.setattr(kernel.host, "lend", lambda *_: None)
+    monkeypatch.setattr(layouts, "torch_record", lambda module: calls.append(1) or probe(module))
+    return calls
+
+
+def slow_call():
+    tecore.rms_norm(torch.ones(64, 2).T, torch.ones(64), 1e-6)
+
+
+def test_an_unknown_torch_is_probed_once(probes, monkeypatch):
+    slow_call()
+    probes.clear()
+    kernel._torch_records.clear()
+    monkeypatch.setitem(layouts._TORCH_SYMBOLS, layouts.Torch.BUMP_VERSION, "no_such_symbol")
+    slow_call()
+    slow_call()
+    assert (probes, kernel._torch_records) == ([1], [None])
+
+
+@pytest.mark.parametrize("tracer", ["fake tensors", "dynamo"])
+def test_a_probe_under_tracing_is_made_again(tracer, probes):
+    if tracer == "dynamo":
+        torch.compile(lambda x: kernel._meet_torch() or x + 1, backend="eager")(torch.ones(1))
+    else:
+        with torch._subclasses.FakeTensorMode():
+            kernel._meet_torch()
+    kernel._meet_torch()
+    (record,) = kernel._torch_records
+    assert record is not None
