@@ -41,3 +41,6 @@ class Note:
 
     def __call__(self, reason: str) -> None:
         self.fallbacks[self.name] = reason
+
+    def about(self, part: str) -> Note:
+        return Note(self.fallbacks, f"{self.name}.{part}")

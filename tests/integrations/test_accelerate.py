@@ -109,10 +109,12 @@ def test_an_encoder_runs_wholly_on_tecore_and_under_autocast():
     report = accelerate(fast := copy.deepcopy(original))
     assert {"paged attention", "layer_norm", "gelu"} < set(report.swapped.values())
     assert "one kernel" in report.swapped["bert.encoder.layer.0.intermediate"]
+    assert "its residual" in report.swapped["bert.encoder.layer.0.attention.output"]
     assert_alike(original, fast, **inputs)
     assert (report.share, report.fallbacks) == (1, {})
     for model in original, fast:
         model.bert.encoder.layer[0].intermediate.dense.register_forward_hook(lambda *c: -c[-1])
+        model.bert.encoder.layer[0].output.dropout.register_forward_hook(lambda *c: -c[-1])
     assert_alike(original, fast, **inputs)
     with torch.autocast("cpu"):
         found, wanted = fast(**inputs).logits, original(**inputs).logits

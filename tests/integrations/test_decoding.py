@@ -21,6 +21,7 @@ DECODED = (
     "phi3",
     "mixtral",
     "qwen3_moe",
+    "gpt_oss",
 )
 
 

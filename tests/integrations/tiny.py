@@ -26,6 +26,7 @@ FAMILIES = {
     "smollm3": {},
     "granite": {"attention_multiplier": 0.3},
     "olmo2": {},
+    "gpt_oss": {**MIXED, "num_local_experts": 2, "num_experts_per_tok": 2},
 }
 VOCABULARY = 101
 
@@ -48,15 +49,15 @@ def tiny(family="llama", attention=None, **settings):
         | FAMILIES.get(family, {})
         | settings,
     )
-    attention = attention or ("eager" if family == "gemma2" else "sdpa")
+    attention = attention or ("eager" if family in ("gemma2", "gpt_oss") else "sdpa")
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     return disturbed(model)
 
 
-def pair(family="llama", quantize=None, skip=(), **settings):
+def pair(family="llama", quantize=None, skip=(), kv_dtype="auto", **settings):
     original = tiny(family, **settings)
     fast = copy.deepcopy(original)
-    return original, fast, accelerate(fast, quantize, skip=skip)
+    return original, fast, accelerate(fast, quantize, skip=skip, kv_dtype=kv_dtype)
 
 
 def batch(*lengths, side="left"):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tecore.api import dispatch
+from tecore.api import dispatch, paged
 from tecore.integrations.hf.overrides import Override
 from tecore.integrations.hf.store import DTYPES, QUANTIZE
 from tecore.integrations.hf.surgery import Surgery, has_view, undo
@@ -21,11 +21,16 @@ Skip = str | type
 
 
 def accelerate(
-    model: nn.Module, quantize: str | None = None, *, skip: Skip | Iterable[Skip] = ()
+    model: nn.Module,
+    quantize: str | None = None,
+    *,
+    kv_dtype: str = "auto",
+    skip: Skip | Iterable[Skip] = (),
 ) -> Report:
     """Make a model run on tecore's kernels, in place. If this raises, the model is as it was.
 
     `quantize` is "int8", "int8-grouped" or "int4", for every linear layer but the output layer.
+    `kv_dtype` is how its cache holds keys and values: "int8", "fp8", or any other of `KVCache`'s.
     `skip` leaves modules to torch, with all that they hold: by name, by a pattern with *, or by
     class. The result says what was swapped, and why anything else was left. `restore` undoes it.
     """
@@ -39,7 +44,9 @@ def accelerate(
     dtype = next((each.dtype for each in model.parameters() if each.is_floating_point()), None)
     if dtype not in DTYPES:
         raise TypeError(f"model has dtype {dtype}; wanted bfloat16, float16 or float32")
-    surgery = Surgery(model, dtype, quantize, _skipped(model, skip))
+    stored = paged.kv_format(kv_dtype, "float32").name
+    kv_dtype = "auto" if kv_dtype == "auto" else stored
+    surgery = Surgery(model, dtype, quantize, kv_dtype, _skipped(model, skip))
     dispatch.announce_compiles()
     with torch.inference_mode(False), torch.no_grad():
         report = surgery.run()

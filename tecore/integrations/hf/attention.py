@@ -1,7 +1,7 @@
 """tecore's attention, registered with transformers under the name "tecore".
 
-Only attention modules see that name. The model builds its usual masks and keeps its usual cache,
-so any call that the kernels cannot take goes to torch's attention unchanged.
+Only attention modules see that name. The model builds its usual masks, and its cache turns back
+into a usual one, so any call that the kernels cannot take goes to torch's attention unchanged.
 """
 
 from __future__ import annotations
@@ -9,17 +9,20 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
-from transformers import AttentionInterface
+from transformers import AttentionInterface, Cache
 
-from tecore import ops
+from tecore.api.kv_cache import KVCache
 from tecore.catalog.spec import check_head_dim
-from tecore.integrations.hf import masks
+from tecore.integrations.hf import masks, paging
 from tecore.integrations.hf.direct import why_not_direct
+from tecore.integrations.hf.overrides import override
 from tecore.integrations.hf.store import DTYPES
 from tecore.integrations.report import Note
 
@@ -29,10 +32,11 @@ NAME = "tecore"
 STANDARD_EAGER = frozenset(
     f"{family}Attention"
     for family in "Llama Mistral Ministral Mixtral Qwen2 Qwen3 Qwen2Moe Qwen3Moe "
-    "Gemma Gemma2 Gemma3 Phi3 SmolLM3 Granite Olmo2".split()
+    "Gemma Gemma2 Gemma3 Phi3 SmolLM3 Granite Olmo2 GptOss".split()
 )
 
 _read_masks: Any = WeakIdKeyDictionary()  # so that a pass's layers share the work
+_running: ContextVar[tuple[CachedForward, Cache] | None] = ContextVar("running", default=None)
 
 
 class ConfigView:
@@ -89,7 +93,7 @@ def _strings_in(kind: type) -> set[str]:
     return strings
 
 
-def swap(module: nn.Module, note: Note) -> str | None:
+def swap(module: nn.Module, note: Note, kv_dtype: str) -> str | None:
     """Returns the reason if the module is left."""
     kind: Any = type(module)
     config = vars(module).get("config")
@@ -101,7 +105,31 @@ def swap(module: nn.Module, note: Note) -> str | None:
     if isinstance(size := getattr(module, "head_dim", None), int) and (why := _why_not_size(size)):
         return why
     module.config = ConfigView(config, replaced, note)
+    if "forward" not in vars(module):
+        override(module, "forward", CachedForward(kv_dtype, note.about("cache")))
     return None
+
+
+@dataclass(frozen=True)
+class CachedForward:
+    """An attention module's `forward`. It lets attention see the cache, to keep that packed."""
+
+    kv_dtype: str
+    note: Note
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return type(module).forward(module, *args, **kwargs)
+        cache = next((each for each in (*kwargs.values(), *args) if isinstance(each, Cache)), None)
+        before = _running.set(None if cache is None else (self, cache))
+        try:
+            return type(module).forward(module, *args, **kwargs)
+        finally:
+            _running.reset(before)
+
+    def stays_in_float(self, reason: str) -> None:
+        if self.kv_dtype != "auto":
+            self.note(f"it is not {self.kv_dtype}, since {reason}")
 
 
 def _why_not_size(head_dim: int) -> str | None:
@@ -119,6 +147,9 @@ def _attend(module: nn.Module, /, *args: Any, **options: Any) -> tuple[torch.Ten
     if not isinstance(result, str):
         return result, None
     config.note(result)
+    if running := _running.get():
+        running[0].stays_in_float("torch's attention read it")
+    args = tuple(map(paging.dense, args))
     if eager:
         return sys.modules[type(module).__module__].eager_attention_forward(
             module, *args, **options
@@ -144,7 +175,12 @@ def _on_tecore(
         return "it has dropout or a position bias"
     if options.get("output_attentions", getattr(module.config, "output_attentions", False)):
         return "its weights were asked for"
-    if reason := why_not_direct(query.dtype, query, key, value):
+    if not (is_paged := paging.are_paged(key, value) and key.dtype == query.dtype):
+        key, value = paging.dense(key), paging.dense(value)
+    sinks = options.get("s_aux") if eager else None
+    if reason := why_not_direct(query.dtype, query, *() if is_paged else (key, value)):
+        return reason
+    if sinks is not None and (reason := why_not_direct(sinks.dtype, sinks)):
         return reason
     if query.dtype not in DTYPES or torch.is_autocast_enabled("cpu"):
         return "it runs in float64 or under autocast"
@@ -162,11 +198,33 @@ def _on_tecore(
         requests = _requests_of(attention_mask, rows, queries, keys)
     if requests is None:
         return "its mask is more than padding, causality and a window"
-    scale = size**-0.5 if scaling is None else scaling
-    query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
-    return _paged(query, key, value, requests, scale, softcap or 0.0).view(
-        rows, queries, heads, size
-    )
+    if is_paged and (located := requests.located(key.slots)):
+        store = key.store
+        paging.note_use(key.layer)
+    else:
+        store = _packed(module, paging.dense(key), paging.dense(value), requests)
+        located = requests.located(requests.slots)
+    assert located is not None
+    (lengths, table, window), causal = located, requests.causal
+    plan = store.plan(heads, requests.starts, lengths, table, causal=causal, window=window)
+    features = {"softcap": softcap or 0.0, "sinks": None if sinks is None else sinks.float()}
+    output = store.attend(query.transpose(1, 2).flatten(0, 1), plan, scale=scaling, **features)
+    if len(requests.blind):
+        output[requests.blind] = 0
+    return output.view(rows, queries, heads, size)
+
+
+def _packed(module: nn.Module, key: Any, value: Any, requests: masks.Requests) -> KVCache:
+    """If they are a layer of the model's cache, that keeps the result in their place."""
+    if running := _running.get():
+        forward, cache = running
+        layer = paging.source_of(cache, getattr(module, "layer_idx", None), key, value)
+        if not isinstance(layer, str):
+            store = paging.packed(key, value, requests.slots, forward.kv_dtype)
+            paging.PagedLayer.take(layer, store, requests.slots)
+            return store
+        forward.stays_in_float(layer)
+    return paging.packed(key, value, requests.slots, "auto")
 
 
 def _requests_of(mask: Any, rows: int, queries: int, keys: int) -> masks.Requests | None:
@@ -188,31 +246,6 @@ def _requests_of(mask: Any, rows: int, queries: int, keys: int) -> masks.Request
         requests = None  # torch gives those queries the mean of all values
     _read_masks[mask] = mask.clone(), shape, requests
     return requests
-
-
-def _paged(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    batch: masks.Requests,
-    scale: float,
-    softcap: float,
-) -> torch.Tensor:
-    (_, heads, size), kv_heads = query.shape, key.shape[1]
-    keys, values = key.new_empty(2, batch.blocks, kv_heads, masks.BLOCK, size)
-    ops.cpu_attn_reshape_and_cache(key, value, keys, values, batch.slots, "auto")
-    plan = ops.get_scheduler_metadata(
-        *(len(batch.lengths), heads, kv_heads, size, batch.lengths, query.dtype, batch.starts),
-        *(True, batch.window, "auto", True, batch.causal),
-    )
-    output = query.new_empty(query.shape)
-    ops.cpu_attention_with_kv_cache(
-        *(query, keys, values, output, batch.starts, batch.lengths, scale, True, None),
-        *(batch.window, batch.table, softcap, plan, None, batch.causal),
-    )
-    if len(batch.blind):
-        output[batch.blind] = 0
-    return output
 
 
 AttentionInterface.register(NAME, _attend)

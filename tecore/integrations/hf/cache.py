@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicCache
 
+from tecore.integrations.hf.paging import DENSE_LAYERS, PagedLayer
 from tecore.models.decoder import Decoder
 from tecore.models.sequences import Sequence
 from tecore.runtime.arrays import same_kind
@@ -57,13 +58,13 @@ def can_hold(cache: Any, rows: int, shape: tuple[int, int, int]) -> bool:
     """Whether it is an ordinary cache that has all its tokens, and the same in every layer."""
     if type(cache) is not DynamicCache or cache.offloading:
         return False
-    if any(type(each) not in (DynamicLayer, DynamicSlidingWindowLayer) for each in cache.layers):
+    if any(type(each) not in (*DENSE_LAYERS, PagedLayer) for each in cache.layers):
         return False
     count, heads, size = shape
     if not any(each.get_seq_length() for each in cache.layers):
         return len(cache.layers) in (0, count)
     wanted = rows, heads, cache.get_seq_length(), size
-    held = (getattr(each, name) for each in cache.layers for name in ("keys", "values"))
+    held = (t for x in cache.layers for t in ([x] if type(x) is PagedLayer else [x.keys, x.values]))
     return len(cache.layers) == count and all(getattr(t, "shape", ()) == wanted for t in held)
 
 

@@ -12,11 +12,14 @@ from torch import nn
 
 from tecore.api.grouped import GroupedLinear
 from tecore.api.layers import Layer, QuantLinear
+from tecore.integrations.hf.experts import STACKS
+from tecore.integrations.hf.rows import twin_of
 from tecore.integrations.hf.weight import PackedWeight, is_whole
 from tecore.integrations.quantised import compressed_config, quantised_layer
 
 _MODULE_ATTRIBUTES = "forward", "quantization_scheme", "quantization_status", "quantization_enabled"
-_MODEL_ATTRIBUTES = "hf_quantizer", "is_quantized", "quantization_method"
+_MODEL_ATTRIBUTES = "hf_quantizer", "is_quantized", "quantization_method", "_weight_conversions"
+_EXPERTS = r"re:.*\.experts\.\d+\..*"
 
 
 def is_loaded(module: nn.Module) -> bool:
@@ -80,7 +83,7 @@ def forget_quantiser(model: nn.Module) -> None:
 
 
 def save_pretrained(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """The model's own method. Quantised linear layers are written as compressed-tensors."""
+    """The model's own method. Quantised layers are written as compressed-tensors."""
     save = type(model).save_pretrained
     linears = {name: each for name, each in model.named_modules() if isinstance(each, nn.Linear)}
     packed = {name: m.weight._store.settled() for name, m in linears.items() if is_whole(m.weight)}
@@ -97,6 +100,8 @@ def save_pretrained(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             names_by_scheme[json.dumps(scheme)].append(name)
             del state[f"{name}.weight"]
             state |= {f"{name}.{key}": each.contiguous() for key, each in tensors.items()}
+    stacks = [name for name in state if name.endswith(STACKS)]
+    experts_scheme = _store_experts(model, state, stacks)
     # Plain copies, which are freed with this call. Tied weights must share theirs.
     copies: dict[Any, torch.Tensor] = {}
     for name, each in state.items():
@@ -104,16 +109,54 @@ def save_pretrained(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if each._store not in copies:
                 copies[each._store] = each._store.values()
             state[name] = each._of(copies[each._store])
-    if not names_by_scheme:
+    if not (names_by_scheme or experts_scheme):
         return save(model, *args, state_dict=state, **kwargs)
-    model.config.quantization_config = _config(names_by_scheme, list(linears))
+    if stacks and not experts_scheme:  # one by one, transformers would expect their codes
+        kwargs["save_original_format"] = False
+    routers = [name for name, m in model.named_modules() if type(m).__name__.endswith("Router")]
+    model.config.quantization_config = _config(
+        names_by_scheme, experts_scheme, [*linears, *routers]
+    )
     try:
         return save(model, *args, state_dict=state, **kwargs)
     finally:
         del model.config.quantization_config
 
 
-def _config(names_by_scheme: dict[str, list[str]], linears: list[str]) -> dict[str, Any]:
+def _store_experts(model: nn.Module, state: dict[str, Any], stacks: list[str]) -> Any:
+    """Replace the stacks by each expert's codes, and return their scheme. The format allows that
+    only if all have one scheme, and the family's checkpoints name each expert."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    family = twin_of(model, _weight_conversions=None)  # whatever form this one was loaded from
+    schemes, tensors = [], dict[str, torch.Tensor]()
+    for name in stacks:
+        given, parts = state[name], 2 if name.endswith(STACKS[0]) else 1
+        layer = given._store.settled() if isinstance(given, PackedWeight) else None
+        if not isinstance(layer, GroupedLinear) or layer._weights.format.unpack:
+            return None
+        # Each matrix's number goes through the renaming in its place.
+        count = len(given) * parts
+        named = revert_weight_conversion(family, {name: torch.arange(count).view(-1, parts, 1)})
+        if len(named) != count or given.shape != given._store.shape:
+            return None
+        grid, rows = layer._codes(), layer.out_features // count
+        for key, number in named.items():
+            own = slice(int(number) * rows, (int(number) + 1) * rows)
+            scheme, stored = _stored_codes(layer, given.dtype, grid, own)
+            tensors |= {key.removesuffix("weight") + k: t.contiguous() for k, t in stored.items()}
+            schemes.append(scheme)
+    if not schemes or any(each != schemes[0] for each in schemes):
+        return None
+    for name in stacks:
+        del state[name]
+    state |= tensors
+    return schemes[0]
+
+
+def _config(
+    names_by_scheme: dict[str, list[str]], experts_scheme: Any, linears: list[str]
+) -> dict[str, Any]:
     groups = {
         f"group_{number}": {
             **json.loads(scheme),
@@ -121,6 +164,8 @@ def _config(names_by_scheme: dict[str, list[str]], linears: list[str]) -> dict[s
         }
         for number, (scheme, names) in enumerate(names_by_scheme.items())
     }
+    if experts_scheme:
+        groups["experts"] = {**experts_scheme, "targets": [_EXPERTS]}
     formats = {group["format"] for group in groups.values()}
     quantised = {name for names in names_by_scheme.values() for name in names}
     return {
@@ -134,7 +179,9 @@ def _config(names_by_scheme: dict[str, list[str]], linears: list[str]) -> dict[s
 
 def _stored(layer: Any, dtype: torch.dtype) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     """A layer's scheme, and its tensors."""
-    return _stored_int8(layer) if isinstance(layer, QuantLinear) else _stored_codes(layer, dtype)
+    if isinstance(layer, QuantLinear):
+        return _stored_int8(layer)
+    return _stored_codes(layer, dtype, layer._codes(), slice(None))
 
 
 def _stored_int8(layer: QuantLinear) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
@@ -156,12 +203,12 @@ def _stored_int8(layer: QuantLinear) -> tuple[dict[str, Any], dict[str, torch.Te
 
 
 def _stored_codes(
-    layer: GroupedLinear, dtype: torch.dtype
+    layer: GroupedLinear, dtype: torch.dtype, grid: Any, rows: slice
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    codes, scales, zeros = layer._codes()
+    codes, scales, zeros = grid[0][rows], grid[1][rows], None if grid[2] is None else grid[2][rows]
     bits, (n, k), groups = layer._weights.format.bits, codes.shape, scales.shape[1]
     weights = {"num_bits": bits, "type": "int", "symmetric": zeros is None, "strategy": "channel"}
-    if groups > 1:
+    if layer._weights.format.scale[0].span:
         weights |= {"strategy": "group", "group_size": k // groups}
     exact, tensors = torch.tensor(scales), {"weight_shape": torch.tensor([n, k])}
     tensors["weight_scale"] = exact.to(dtype) if (exact.to(dtype) == exact).all() else exact

@@ -19,7 +19,8 @@ from tecore.api.experts import Experts
 from tecore.api.layers import Layer
 from tecore.integrations.hf.cache import DecodedCache, Held, can_hold
 from tecore.integrations.hf.direct import has_hooks
-from tecore.integrations.hf.fused import experts_of, is_plain_experts
+from tecore.integrations.hf.experts import gate_kind
+from tecore.integrations.hf.fused import experts_of
 from tecore.integrations.hf.overrides import Override
 from tecore.integrations.hf.store import Store
 from tecore.integrations.hf.weight import PackedWeight, is_whole
@@ -48,7 +49,7 @@ def why_not(model: nn.Module) -> str | None:
     except ValueError as error:
         return str(error)
     experts = (each for each in model.modules() if type(each).__name__.endswith("Experts"))
-    if not all(isinstance(each.forward, Override) or is_plain_experts(each) for each in experts):
+    if not all(isinstance(each.forward, Override) or gate_kind(each) for each in experts):
         return "its experts stay in torch"
     if architecture.long_after or not getattr(config, "is_causal", True):
         return "its attention is not causal, or its angles change with the length"
@@ -118,7 +119,7 @@ class _Snapshot:
         self._packed = [each for each in model.parameters() if isinstance(each, PackedWeight)]
         self._layers = [each._store.settled() for each in self._packed]
         self._changes = Store.changes
-        self._vectors = [each for each in model.parameters() if _is_small(each)]
+        self._vectors = [each for name, each in model.named_parameters() if _is_small(name, each)]
         self._addresses = [each.data_ptr() for each in self._vectors]
         self._views: list[Any] = [_bytes(each.detach()) for each in self._vectors]
         self._values = b"".join(self._views)
@@ -151,19 +152,21 @@ class _Snapshot:
         return any(map(has_hooks, self._modules if any(self._hooks) else self._modules[:1]))
 
 
-def _is_small(parameter: torch.Tensor) -> bool:
-    """A Decoder copies vectors, and there is none if a matrix is not packed."""
-    return type(parameter) is nn.Parameter and parameter.ndim == 1 and parameter.is_cpu
+def _is_small(name: str, parameter: torch.Tensor) -> bool:
+    """A Decoder copies vectors and biases, and there is none if a matrix is not packed."""
+    is_copied = parameter.ndim == 1 or name.endswith("bias")
+    return type(parameter) is nn.Parameter and is_copied and parameter.is_cpu
 
 
 def _bytes(tensor: torch.Tensor) -> np.ndarray:
     return as_numpy(tensor.contiguous(), "a parameter").view(np.uint8)
 
 
-def _decoder_of(model: nn.Module) -> Decoder | str:
+def _decoder_of(model: nn.Module, kv_dtype: str) -> Decoder | str:
+    stored = model.dtype if kv_dtype == "auto" else kv_dtype
     try:
         config, parts = model.config.to_dict(), _Parts(model)
-        return why_not(model) or Decoder._from_parts(config, parts, model.dtype, False)
+        return why_not(model) or Decoder._from_parts(config, parts, stored, False)
     except (TypeError, ValueError) as error:
         return str(error)
 
@@ -171,8 +174,8 @@ def _decoder_of(model: nn.Module) -> Decoder | str:
 class DecoderForward:
     """A causal language model's `forward`. Calls that the step cannot answer go to its modules."""
 
-    def __init__(self, note: Note) -> None:
-        self._note, self._lock = note, threading.Lock()
+    def __init__(self, note: Note, kv_dtype: str = "auto") -> None:
+        self._note, self._kv_dtype, self._lock = note, kv_dtype, threading.Lock()
         self._snapshot: _Snapshot | None = None
         self._decoder: Decoder | str = ""  # or why there is none
 
@@ -181,7 +184,7 @@ class DecoderForward:
         return isinstance(self._decoder, Decoder)
 
     def __reduce__(self) -> Any:
-        return DecoderForward, (self._note,)
+        return DecoderForward, (self._note, self._kv_dtype)
 
     def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
@@ -202,7 +205,7 @@ class DecoderForward:
         """One that has the model's present weights, or the reason why there is none."""
         with self._lock:
             if self._snapshot is None or self._snapshot.is_stale(model):
-                self._decoder, self._snapshot = _decoder_of(model), _Snapshot(model)
+                self._decoder, self._snapshot = _decoder_of(model, self._kv_dtype), _Snapshot(model)
             return "a module has hooks" if self._snapshot.is_watched() else self._decoder
 
     def _decoded(self, model: nn.Module, given: Mapping[str, Any]) -> Any:

@@ -1,8 +1,9 @@
-"""Modules that become one kernel: a linear layer with its activation, and a mixture's experts."""
+"""Modules that run as one call: a linear layer with what follows it, and a mixture's experts."""
 
 from __future__ import annotations
 
 import copy
+import itertools
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -15,13 +16,16 @@ from tecore.api.experts import Experts
 from tecore.api.layers import Layer
 from tecore.api.rowwise import builtin
 from tecore.integrations.hf.direct import has_hooks, why_not_direct
+from tecore.integrations.hf.experts import BIASES, STACKS
 from tecore.integrations.hf.rows import TRIAL_ERRORS, RowForward, alike, twin_of
 from tecore.integrations.hf.weight import PackedWeight, is_whole
 from tecore.integrations.report import Note
 
-STACKS = "gate_up_proj", "down_proj"
+_RESIDUAL_CHILDREN = "dense", "dropout", "LayerNorm"
 
 _with_epilogue: weakref.WeakKeyDictionary[Layer, dict[str, Layer]] = weakref.WeakKeyDictionary()
+# With the layers and the biases that each was made from.
+_experts: weakref.WeakKeyDictionary[nn.Module, tuple[Any, Any, Any]] = weakref.WeakKeyDictionary()
 
 
 def _activation_of(module: nn.Module) -> str | None:
@@ -29,7 +33,7 @@ def _activation_of(module: nn.Module) -> str | None:
     if len(module._modules) != 2:
         return None
     linear, activation = module._modules.values()
-    if type(linear) is not nn.Linear or not is_whole(linear.weight) or "forward" in vars(linear):
+    if not _is_packed_linear(linear):
         return None
     forward = getattr(getattr(activation, "forward", None), "function", None)
     return forward.kind if isinstance(forward, RowForward) and forward.is_activation else None
@@ -49,61 +53,91 @@ def is_activated_linear(module: nn.Module) -> bool:
 
 def activated_linear_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Otherwise each child runs alone, and says so if that is not on tecore."""
-    is_eager = not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
+    is_eager = not torch.compiler.is_compiling()
     if is_eager and len(args) == 1 and not kwargs and (kind := _activation_of(module)):
-        (x,), (linear, activation) = args, module.children()
-        store, bias = linear.weight._store, linear.bias
-        watched = torch.is_grad_enabled() or has_hooks(linear) or has_hooks(activation)
-        direct = not watched and why_not_direct(store.dtype, x, bias) is None
-        if direct and (layer := store.settled()) and x.shape[-1:] == (layer.in_features,):
-            return _activated(layer, kind)._with_bias(x, bias)
+        linear, activation = module.children()
+        if layer := _direct(linear, activation, *args):
+            return _fused(layer, kind)._with_bias(*args, linear.bias)
     return type(module).forward(module, *args, **kwargs)
 
 
-def _activated(layer: Layer, kind: str) -> Layer:
+def _direct(linear: Any, absorbed: Any, x: Any, *others: Any) -> Layer | None:
+    """Its layer, if one kernel may stand for both modules."""
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or torch.is_grad_enabled():
+        return None
+    if not _is_packed_linear(linear) or has_hooks(linear) or has_hooks(absorbed):
+        return None
+    store = linear.weight._store
+    if why_not_direct(store.dtype, x, linear.bias, *others) or not (layer := store.settled()):
+        return None
+    return layer if x.shape[-1:] == (layer.in_features,) else None
+
+
+def _fused(layer: Layer, epilogue: str) -> Layer:
     known = _with_epilogue.setdefault(layer, {})
-    if kind not in known:
-        known[kind] = twin = copy.copy(layer)
-        twin._prepare(None, builtin(kind))
-    return known[kind]
+    if epilogue not in known:
+        known[epilogue] = twin = copy.copy(layer)
+        twin._prepare(None, builtin(epilogue))
+    return known[epilogue]
 
 
-def is_plain_experts(module: nn.Module) -> bool:
-    """Whether it sums weighted SiLU-gated layers without biases. Tried with small weights."""
-    if tuple(module._parameters) != STACKS or module._buffers or "forward" in vars(module):
+def _is_packed_linear(module: Any) -> bool:
+    return type(module) is nn.Linear and is_whole(module.weight) and "forward" not in vars(module)
+
+
+def is_residual_linear(module: nn.Module) -> bool:
+    """As BERT's output layers are: a norm of the layer's result plus a residual."""
+    children = module._modules
+    if not type(module).__name__.endswith("Output") or set(children) != set(_RESIDUAL_CHILDREN):
         return False
-    up, down = module._parameters.values()
-    if down.ndim != 3 or up.shape != (len(down), 2 * down.shape[2], down.shape[1]):
-        return False
-    generator, count = torch.Generator().manual_seed(0), len(down)
-    up, down, x, shares = (
-        torch.randn(shape, generator=generator, dtype=torch.float32)
-        for shape in ((count, 32, 32), (count, 32, 16), (3, 32), (3, 2))
-    )
-    ids = torch.arange(6).view(3, 2) % count
-    gate, value = torch.einsum("tkih,th->tki", up[ids], x).chunk(2, -1)
-    wanted = torch.einsum("tkhi,tki,tk->th", down[ids], functional.silu(gate) * value, shares)
-    twin = twin_of(module, _parameters=dict(zip(STACKS, (up, down), strict=True)))
+    x, residual = torch.linspace(-2, 2, 48).view(2, 2, 3, 4)
+    stand_ins = nn.Softplus(), nn.Identity(), nn.Tanh()
+    twin = twin_of(module, _modules=dict(zip(_RESIDUAL_CHILDREN, stand_ins, strict=True)))
     try:
-        return alike(twin.forward(x, ids, shares) / 100, wanted / 100, 1e-3)
+        matches = alike(twin.forward(x, residual), (functional.softplus(x) + residual).tanh(), 0)
     except TRIAL_ERRORS:
         return False
+    return matches and _is_packed_linear(module.dense)
+
+
+def residual_linear_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    linear, dropout, norm = map(module._modules.get, _RESIDUAL_CHILDREN)
+    is_idle = type(dropout) is nn.Dropout and not dropout.training
+    if is_idle and len(args) == 2 and not kwargs and (layer := _direct(linear, dropout, *args)):
+        x, residual = args
+        if residual.shape == (*x.shape[:-1], layer.out_features):
+            fused, out = _fused(layer, "add_residual"), x.new_empty(residual.shape)
+            fused._run(out, x, fused._arguments(linear.bias), {"residual": residual})
+            return norm(out)
+    return type(module).forward(module, *args, **kwargs)
 
 
 def experts_of(module: nn.Module) -> Experts:
     """Over the module's own packed weights. Raises ValueError if it has none."""
-    stacks = [module._parameters[name] for name in STACKS]
-    up, down = (
-        each._store.settled() if isinstance(each, PackedWeight) else None for each in stacks
-    )
-    if up is None or down is None:
+    stacks, biases = ([module._parameters.get(name) for name in each] for each in (STACKS, BIASES))
+    forward = getattr(module.forward, "function", None)
+    layers = [each._store.settled() if isinstance(each, PackedWeight) else None for each in stacks]
+    if None in layers or not isinstance(forward, ExpertsForward):
         raise ValueError("its experts are not packed")
-    return Experts.from_layers(up, down, stacks[0]._whole[0])
+    vectors = [each.detach().flatten() for each in biases if each is not None]
+    sources, copies, experts = _experts.get(module, ([], [], None))
+    same = len(copies) == len(vectors) and all(map(torch.equal, copies, vectors))
+    if experts is None or sources != layers or not same:
+        pairs: Any = itertools.zip_longest(layers, vectors)
+        up, down = (layer._fused(bias=vector) for layer, vector in pairs)
+        experts = Experts.from_layers(up, down, stacks[0]._whole[0], act=forward.act)
+        _experts[module] = layers, [each.clone() for each in vectors], experts
+    return experts
+
+
+def forget(module: nn.Module) -> None:
+    _experts.pop(module, None)
 
 
 @dataclass(frozen=True)
 class ExpertsForward:
     note: Note
+    act: str = "silu"
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():

@@ -8,21 +8,55 @@ from dataclasses import dataclass
 import numpy as np
 
 BLOCK = 32
+Located = tuple[np.ndarray, np.ndarray, int | None]  # lengths, the table of blocks, and a window
 
 
 @dataclass(frozen=True)
 class Requests:
-    """All queries of a batch, in order. Hidden keys are not stored, and a row's requests share
-    its blocks."""
+    """All queries of a batch, in order. A row's requests share the blocks of the keys it sees."""
 
-    slots: np.ndarray  # of each key, or -1
-    blocks: int
+    kept: np.ndarray  # [rows, keys]: whether any query sees the key
+    rows: np.ndarray  # of each request
     starts: np.ndarray
     lengths: np.ndarray
-    table: np.ndarray
     causal: np.ndarray
     window: int  # or -1
     blind: np.ndarray  # the queries that see no key, whose results mean nothing
+
+    @functools.cached_property
+    def slots(self) -> np.ndarray:
+        """A place for every key. A row has blocks for those it sees, and then for the others."""
+        kept = self.kept
+        blocks = -(-np.stack([kept.sum(1), (~kept).sum(1)], 1) // BLOCK)
+        seen, hidden = ((blocks.cumsum().reshape(-1, 2) - blocks) * BLOCK - 1).T[..., None]
+        return np.where(kept, seen + kept.cumsum(1), hidden + (~kept).cumsum(1))
+
+    def located(self, slots: np.ndarray) -> Located | None:
+        """For keys at those slots. None unless each row's lie in order in whole blocks, after
+        none but keys that the window hides."""
+        memo = vars(self).get("_last")  # a pass's layers have the same slots
+        if memo is None or not np.array_equal(memo[0], slots):
+            memo = vars(self)["_last"] = slots.copy(), self._located(slots)
+        return memo[1]
+
+    def _located(self, slots: np.ndarray) -> Located | None:
+        table = np.zeros((len(slots), slots.shape[1] // BLOCK + 2), np.int32)
+        behind = np.zeros(len(slots), np.int32)
+        for row, (own, kept) in enumerate(zip(slots, self.kept, strict=True)):
+            seen = own[kept]
+            behind[row] = first = seen[0] % BLOCK
+            blocks = np.append(seen[0], seen[BLOCK - first :: BLOCK]) // BLOCK
+            in_order = (blocks[:, None] * BLOCK + np.arange(BLOCK)).ravel()
+            if not np.array_equal(in_order[first : first + len(seen)], seen):
+                return None
+            table[row, : len(blocks)] = blocks
+        window, behind = self.window if self.window > 0 else None, behind[self.rows]
+        if behind.any():
+            window, queries = window or int(self.lengths.max()), np.diff(self.starts)
+            reach_back = (behind > 0) & (self.lengths - queries + 1 < window)
+            if reach_back.any() or ((queries > 1) & (self.causal == 0)).any():
+                return None
+        return self.lengths + behind, table[self.rows], window
 
 
 # A row's first `blind` queries see no key. The next `rising` see one more each, up to `seen`,
@@ -72,9 +106,6 @@ def masked(allowed: np.ndarray) -> Requests | None:
 
 
 def _requests(kept: np.ndarray, rows: list[Row], queries: int, window: int) -> Requests:
-    per_row = -(-kept.shape[1] // BLOCK)
-    first_slots = np.arange(len(kept))[:, None] * per_row * BLOCK
-    slots = np.where(kept, first_slots + kept.cumsum(1) - 1, -1).ravel()
     parts, blind_queries = [], list[int]()
     for row, (blind, rising, seen) in enumerate(rows):
         # Under a window, a request cannot have more queries than keys.
@@ -83,6 +114,5 @@ def _requests(kept: np.ndarray, rows: list[Row], queries: int, window: int) -> R
         blind_queries += range(row * queries, row * queries + blind)
     owners, counts, lengths, causal = np.array([p for p in parts if p[1]], np.int32).T.copy()
     starts = np.concatenate([[0], counts.cumsum()]).astype(np.int32)
-    table = (owners[:, None] * per_row + np.arange(per_row)).astype(np.int32)
     blind_ones = np.array(blind_queries, np.int64)
-    return Requests(slots, len(kept) * per_row, starts, lengths, table, causal, window, blind_ones)
+    return Requests(kept, owners, starts, lengths, causal, window, blind_ones)

@@ -8,13 +8,17 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import torch
 
+from tecore.api import dispatch
 from tecore.api.grouped import GroupedLinear
-from tecore.api.layers import Layer, Linear, QuantLinear
+from tecore.api.layers import Layer, Linear, QuantLinear, check_finite
+from tecore.catalog.grouped import quantiser_of
+from tecore.formats.weights import coded
 from tecore.integrations.report import Note
-from tecore.runtime.arrays import same_kind
+from tecore.runtime.arrays import as_numpy, dtype_name, same_kind
 
 DTYPES = torch.bfloat16, torch.float16, torch.float32
 QUANTIZE = None, "int8", "int8-grouped", "int4"
@@ -32,18 +36,29 @@ class Recipe:
 
     quantize: str | None = None
     backend: str = "auto"
-    transposed: bool = False  # whether the parameter is [K, N]
-    stacked: int = 0  # or else [that many, N, K]
+    transposed: bool = False  # whether a matrix is [K, N]
+    stacked: int = 0  # how many matrices the parameter has along a first axis, if it has one
 
     def pack(self, values: torch.Tensor) -> Layer:
-        weight = values.T if self.transposed else values.flatten(0, int(self.stacked > 0))
+        weight = (values.mT if self.transposed else values).flatten(0, int(self.stacked > 0))
         if self.quantize is None:
             return Linear(weight, backend=self.backend)
         if self.quantize == "int8":
             # Activations after SiLU are lopsided, so a zero point buys accuracy.
             return QuantLinear(weight, backend=self.backend, symmetric=False)
+        if self.quantize == "int4" and self.stacked:
+            return _symmetric_int4(weight)  # transformers loads no experts with zero points
         bits = 4 if self.quantize == "int4" else 8
         return GroupedLinear(weight, bits=bits, group_size=GROUP_SIZE)
+
+
+def _symmetric_int4(weight: torch.Tensor) -> Layer:
+    array, form = as_numpy(weight, "weight"), coded(4, GROUP_SIZE, "bfloat16", False)
+    check_finite(array, "weight")
+    (n, k), quantiser = array.shape, quantiser_of(form.name, dtype_name(array.dtype))
+    codes, scales = np.empty((n, k), np.uint8), np.empty((n, k // GROUP_SIZE), ml_dtypes.bfloat16)
+    dispatch.kernel(quantiser).caller()(codes, scales.view(np.uint8), array)
+    return GroupedLinear.from_codes(codes, scales, group_size=GROUP_SIZE)
 
 
 class Store:
@@ -90,7 +105,8 @@ class Store:
         """Of the parameter, while it is packed."""
         assert self.layer is not None
         n, k, count = self.layer.out_features, self.layer.in_features, self.recipe.stacked
-        return (count, n // count, k) if count else (k, n) if self.recipe.transposed else (n, k)
+        matrix = (n // (count or 1), k)[:: -1 if self.recipe.transposed else 1]
+        return (count, *matrix) if count else matrix
 
     def _repacked(self, dense: torch.Tensor) -> Layer | None:
         try:
@@ -111,7 +127,8 @@ class Store:
                 weight, scale, _ = layer._weights.unpacked()
                 values = weight if scale is None else weight * scale[:, None]
                 rows = same_kind(self.handle, np.ascontiguousarray(values)).to(self.dtype)
-            return (rows.T if self.recipe.transposed else rows).contiguous().view(self.shape)
+            rows = rows.unflatten(0, (self.recipe.stacked or 1, -1))
+            return (rows.mT if self.recipe.transposed else rows).contiguous().view(self.shape)
 
     def values(self) -> torch.Tensor:
         """The parameter as a contiguous tensor, which must not be written."""

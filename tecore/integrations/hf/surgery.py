@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 import sys
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 from tecore.api.layers import Layer
-from tecore.integrations.hf import compressed, fused, rows, state
+from tecore.integrations.hf import compressed, experts, fused, rows, state
 from tecore.integrations.hf.overrides import override, remove_overrides
 from tecore.integrations.hf.owners import (
     Owner,
@@ -29,14 +30,21 @@ from tecore.integrations.report import Note, Report
 from tecore.integrations.traceable import describe
 
 STEP = "forward"  # the report's name for a causal language model's whole step
+_FLOAT = "so any cache of its stays in float"
 
 
 class Surgery:
     def __init__(
-        self, model: nn.Module, dtype: torch.dtype, quantize: str | None, skipped: set[nn.Module]
+        self,
+        model: nn.Module,
+        dtype: torch.dtype,
+        quantize: str | None,
+        kv_dtype: str,
+        skipped: set[nn.Module],
     ) -> None:
         self.model, self.dtype, self.quantize, self.skipped = model, dtype, quantize, skipped
-        self.report = Report()
+        self.kv_dtype, self.report = kv_dtype, Report()
+        self.stores_keys = False
         self.head = getattr(model, "get_output_embeddings", lambda: None)()
         self.is_transformers = hasattr(type(model), "save_pretrained") and hasattr(model, "config")
         self.decodes = False
@@ -47,6 +55,7 @@ class Surgery:
         with self.rollback:
             self.rollback.push(lambda failure, *_: undo(model) if failure else None)
             if not self._take_compressed():
+                self._check_kv_dtype()
                 return dataclasses.replace(report, share=0.0)
             step_reason = self._why_no_step()
             self.decodes = step_reason is None
@@ -57,9 +66,7 @@ class Surgery:
             for name, module in model.named_modules():
                 self._swap(name, module)
             for name, module in model.named_modules():
-                if "forward" not in vars(module) and fused.is_activated_linear(module):
-                    override(module, "forward", fused.activated_linear_forward)
-                    report.swapped[name] = "one kernel for its layer and its activation"
+                self._fuse(name, module)
             if "load_state_dict" not in vars(model):
                 override(model, "load_state_dict", state.load_state_dict)
             if self.is_transformers and "save_pretrained" not in vars(model):
@@ -70,12 +77,21 @@ class Surgery:
                     parameter.data = parameter.data.clone()
             if step_reason := self._install_step() if self.decodes else step_reason:
                 report.left[STEP] = f"it runs module by module: {step_reason}"
+            self._check_kv_dtype()
         sizes = [(parameter_of(each), matmul_weights(each)) for each in owners_in(model)]
         packed = sum(size for each, size in sizes if isinstance(each, PackedWeight))
         return dataclasses.replace(report, share=packed / max(sum(size for _, size in sizes), 1))
 
     def _note(self, name: str) -> Note:
         return Note(self.report.fallbacks, name)
+
+    def _check_kv_dtype(self) -> None:
+        if self.kv_dtype != "auto" and not self.stores_keys:
+            left = [f"{name}: {why}" for name, why in self.report.left.items() if _FLOAT in why]
+            raise ValueError(
+                f"kv_dtype is {self.kv_dtype!r}, but tecore runs none of this model's attention"
+                + "".join(f" ({each})" for each in left[:1])
+            )
 
     def _why_no_step(self) -> str | None:
         """An empty reason if there is no step to speak of."""
@@ -92,11 +108,12 @@ class Surgery:
     def _install_step(self) -> str | None:
         from tecore.integrations.hf.decoding import DecoderForward
 
-        forward = DecoderForward(self._note(STEP))
+        forward = DecoderForward(self._note(STEP), self.kv_dtype)
         if isinstance(reason := forward.decoder(self.model), str) and not forward.is_built:
             return reason
         override(self.model, "forward", forward)
         self.report.swapped[STEP] = "Decoder's step, as one native call"
+        self.stores_keys = True
         return None
 
     def _take_compressed(self) -> bool:
@@ -120,20 +137,35 @@ class Surgery:
         return True
 
     def _pack_experts(self, name: str, module: nn.Module) -> None:
-        """They stay in float, since compressed-tensors has no form for a stack of matrices."""
-        if module in self.skipped or not fused.is_plain_experts(module):
+        if module in self.skipped or not (act := experts.gate_kind(module)):
             return
-        stacks, note = module._parameters, self._note(name)
-        if any(
-            type(each) is not nn.Parameter or each.dtype != self.dtype for each in stacks.values()
-        ):
+        held, note = module._parameters, self._note(name)
+        if any(type(x) is not nn.Parameter or x.dtype != self.dtype for x in held.values()):
             return
-        recipe = Recipe(backend="te", stacked=len(module.down_proj))
-        for key in fused.STACKS:
-            store = Store(recipe.pack(stacks[key].detach()), self.dtype, recipe, note)
-            stacks[key] = packed_parameter(store, stacks[key].requires_grad)
-        override(module, "forward", fused.ExpertsForward(note))
-        self.report.swapped[name] = f"experts, {describe(fused.experts_of(module)._up)}"
+        stored = self._checkpoint and experts.stored_layers(self._checkpoint, name, module)
+        # transformers loads no W8A8 experts, so those could not be saved.
+        quantize = "int8-grouped" if self.quantize == "int8" else self.quantize
+        count, *sizes = module.down_proj.shape
+        if stored or any(size % GROUP_SIZE for size in sizes):
+            quantize = None
+        recipe = Recipe(quantize, "te", experts.is_transposed(module), count)
+        try:
+            layers = stored or [recipe.pack(held[key].detach()) for key in experts.STACKS]
+        except ValueError as error:
+            self.report.left[name] = str(error)
+            return
+        if quantize:
+            self.rollback.enter_context(state.attributes_restored_on_failure(module))
+        for key, layer in zip(experts.STACKS, layers, strict=True):
+            store = Store(layer, self.dtype, recipe, note)
+            held[key] = packed_parameter(store, held[key].requires_grad)
+        override(module, "forward", fused.ExpertsForward(note, act))
+        self.report.swapped[name] = f"{act} experts, {describe(layers[0])}"
+
+    @functools.cached_property
+    def _checkpoint(self) -> Any:
+        is_loaded = self.is_transformers and self.model.name_or_path
+        return experts.quantised_checkpoint(self.model) if is_loaded else None
 
     def _pack(self, owners: list[Owner]) -> None:
         weight, users = parameter_of(owners), [each for each in owners if multiplies(*each[1:])]
@@ -223,21 +255,37 @@ class Surgery:
         else:
             report.left[name] = f"{kind} does not compute a norm or a GELU that tecore has"
 
+    def _fuse(self, name: str, module: nn.Module) -> None:
+        if "forward" in vars(module):
+            return
+        if fused.is_activated_linear(module):
+            override(module, "forward", fused.activated_linear_forward)
+            self.report.swapped[name] = "one kernel for its layer and its activation"
+        elif fused.is_residual_linear(module):
+            override(module, "forward", fused.residual_linear_forward)
+            self.report.swapped[name] = "one kernel for its layer and its residual"
+
     def _swap_attention(self, name: str, module: nn.Module) -> None:
         try:
             from tecore.integrations.hf import attention
         except ImportError as error:
-            self.report.left[name] = f"this version of transformers is not supported: {error}"
+            self._leave_attention(name, f"this version of transformers is not supported: {error}")
             return
         if not attention.is_attention(module):
             if not any("Attention" in type(each).__name__ for each in module.children()):
-                self.report.left[name] = f"{type(module).__name__} computes attention itself"
+                self._leave_attention(name, f"{type(module).__name__} computes attention itself")
         elif module in self.skipped:
-            self.report.left[name] = "it is skipped"
-        elif reason := attention.swap(module, self._note(name)):
-            self.report.left[name] = reason
+            self._leave_attention(name, "it is skipped")
+        elif self.kv_dtype != "auto" and "forward" in vars(module):
+            self._leave_attention(name, "it has a forward of its own")
+        elif reason := attention.swap(module, self._note(name), self.kv_dtype):
+            self._leave_attention(name, reason)
         else:
-            self.report.swapped[name] = "paged attention"
+            cache = f", with any cache in {self.kv_dtype}" * (self.kv_dtype != "auto")
+            self.report.swapped[name], self.stores_keys = f"paged attention{cache}", True
+
+    def _leave_attention(self, name: str, reason: str) -> None:
+        self.report.left[name] = reason if self.kv_dtype == "auto" else f"{reason}, {_FLOAT}"
 
 
 def _uses_the_product(module: nn.Module, packed: Any) -> bool:
@@ -266,6 +314,7 @@ def undo(model: nn.Module) -> None:
                 assign(owners, nn.Parameter(weight.unpacked(), weight.requires_grad))
     for module in model.modules():
         remove_overrides(module)
+        fused.forget(module)
         if has_view(module):
             module.config = module.config.shared
 

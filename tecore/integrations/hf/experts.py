@@ -1,0 +1,115 @@
+"""What a module of stacked experts computes, and the quantised form that they were stored in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from tecore.api.layers import Layer
+from tecore.integrations.hf.rows import TRIAL_ERRORS, twin_of
+from tecore.models.checkpoints.hf_folder import FolderCheckpoint
+from tecore.models.matrices import Floats
+from tecore.models.sources import locate
+
+STACKS = "gate_up_proj", "down_proj"
+BIASES = "gate_up_proj_bias", "down_proj_bias"
+
+
+def _halves(function: Callable[..., torch.Tensor], **options: str) -> Callable[..., torch.Tensor]:
+    return lambda x: function(x.chunk(2, -1)[0], **options) * x.chunk(2, -1)[1]
+
+
+def _swigluoai(x: torch.Tensor) -> torch.Tensor:
+    gate, up = x[..., ::2].clamp(max=7), x[..., 1::2].clamp(-7, 7)
+    return (up + 1) * gate * torch.sigmoid(1.702 * gate)
+
+
+# What a module's gate must compute to get the kernel of that name.
+_GATES = {
+    "silu": _halves(functional.silu),
+    "gelu": _halves(functional.gelu),
+    "gelu_tanh": _halves(functional.gelu, approximate="tanh"),
+    "swigluoai": _swigluoai,
+}
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether each expert is [K, N], as gpt-oss's are."""
+    return module.gate_up_proj.shape[2] == 2 * module.down_proj.shape[1]
+
+
+def _by_rows(module: nn.Module) -> list[torch.Tensor]:
+    """Its stacks as [experts, N, K]."""
+    stacks = [getattr(module, name).detach() for name in STACKS]
+    return [each.mT for each in stacks] if is_transposed(module) else stacks
+
+
+def gate_kind(module: nn.Module) -> str | None:
+    """Its activation, if it sums weighted gated layers. It is tried with small weights."""
+    held = module._parameters
+    if set(held) not in ({*STACKS}, {*STACKS, *BIASES}) or module._buffers:
+        return None
+    if "forward" in vars(module) or any(getattr(held[name], "ndim", 0) != 3 for name in STACKS):
+        return None
+    turned = is_transposed(module)
+    first, (count, hidden, inner) = (each.shape for each in _by_rows(module))
+    if first != (count, 2 * inner, hidden):
+        return None
+    generator = torch.Generator().manual_seed(0)
+    shapes = (count, 32, 32), (count, 32, 16), (count, 32), (count, 32), (3, 32), (3, 2)
+    up, down, *biases, x, shares = (
+        torch.randn(shape, generator=generator, dtype=torch.float32) for shape in shapes
+    )
+    # The small row tells the GELUs apart, and the large one shows whether anything is clamped.
+    x *= torch.tensor([[0.2], [1], [30]], dtype=torch.float32)
+    ids, biases = torch.arange(6).view(3, 2) % count, [each * (len(held) > 2) for each in biases]
+    stacks = [each.mT.contiguous() if turned else each for each in (up, down)]
+    trial = dict(zip(STACKS + BIASES, stacks + biases, strict=True))
+    inside = torch.einsum("tkih,th->tki", up[ids], x) + biases[0][ids]
+    try:
+        found = twin_of(module, _parameters={n: trial[n] for n in held}).forward(x, ids, shares)
+        for kind, gate in _GATES.items():
+            results = torch.einsum("tkhi,tki->tkh", down[ids], gate(inside)) + biases[1][ids]
+            wanted = torch.einsum("tkh,tk->th", results, shares)
+            errors = (found - wanted).norm(dim=1) / wanted.norm(dim=1)
+            if found.shape == wanted.shape and errors.max() < 1e-5:
+                return kind
+    except TRIAL_ERRORS:
+        pass
+    return None
+
+
+def quantised_checkpoint(model: nn.Module) -> FolderCheckpoint | None:
+    """The one that it came from, if that is on this machine and `Decoder` can read it."""
+    from transformers.utils import cached_file
+
+    where = {"revision": getattr(model.config, "_commit_hash", None), "local_files_only": True}
+    try:
+        source = locate(Path(cached_file(model.name_or_path, "config.json", **where) or ""))
+        return FolderCheckpoint(source) if source.config().get("quantization_config") else None
+    except (OSError, ValueError):
+        return None
+
+
+def stored_layers(checkpoint: FolderCheckpoint, name: str, module: nn.Module) -> list[Layer] | None:
+    """transformers turns quantised experts into floats as it loads them. These are the codes that
+    it read, if the module still has exactly their values."""
+    stacks = _by_rows(module)
+    count, hidden, inner = stacks[1].shape
+    names = [checkpoint.name("experts", at) for at in range(len(checkpoint.architecture.layers))]
+    try:
+        matrices = checkpoint.experts(names.index(name), count, inner, hidden)
+        if any(isinstance(each.form, Floats) for each in matrices):
+            return None
+        layers = [each.form.layer(each.read()) for each in matrices]
+    except ValueError:
+        return None
+    for layer, stack in zip(layers, stacks, strict=True):
+        rows = torch.arange(layer.out_features).view(count, -1)
+        if not all(map(torch.equal, (layer.rows(at, dtype=stack.dtype) for at in rows), stack)):
+            return None
+    return layers
