@@ -108,12 +108,17 @@ def _torch_functions(torch: Any) -> dict[Torch, int]:
 
 def _torch_fields(torch: Any) -> dict[Torch, int]:
     """Each field is the one word that behaves like it. Unpacking fails on none or several."""
+    modes = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
+    if modes or torch.compiler.is_compiling() or torch._C._is_tracing():
+        raise Tracing
     with torch.inference_mode():
         inference = torch.empty(3, device="cpu")
-    with torch.inference_mode(False):
+    # Inside an op's kernel, aliases would get version counters of their own.
+    aliasing = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
+    with aliasing, torch.inference_mode(False):
         plain, other = torch.empty(3, device="cpu"), torch.empty(3, device="cpu")
         samples = plain, plain.detach(), other, inference
-    if torch.compiler.is_compiling() or any(type(each) is not torch.Tensor for each in samples):
+    if any(type(each) is not torch.Tensor for each in samples):
         raise Tracing
     keys = [torch._C._dispatch_keys(each).raw_repr() for each in samples]
     head = _words(id(plain), torch._C.TensorBase.__basicsize__ // 8)

@@ -31,13 +31,28 @@ def test_an_unknown_torch_is_probed_once(probes, monkeypatch):
     assert (probes, kernel._torch_records) == ([1], [None])
 
 
-@pytest.mark.parametrize("tracer", ["fake tensors", "dynamo"])
-def test_a_probe_under_tracing_is_made_again(tracer, probes):
-    if tracer == "dynamo":
-        torch.compile(lambda x: kernel._meet_torch() or x + 1, backend="eager")(torch.ones(1))
-    else:
-        with torch._subclasses.FakeTensorMode():
-            kernel._meet_torch()
+def probing(x):
     kernel._meet_torch()
-    (record,) = kernel._torch_records
-    assert record is not None
+    return x.sum()
+
+
+def under_fake_tensors(x):
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        probing(x)
+
+
+@pytest.mark.parametrize(
+    "traced",
+    [under_fake_tensors, torch.compile(probing, backend="eager"), torch.func.grad(probing)],
+    ids=["fake tensors", "dynamo", "functorch"],
+)
+def test_a_probe_under_tracing_spoils_nothing(traced, probes):
+    traced(torch.ones(1))
+    kernel._meet_torch()
+    assert kernel._torch_records[0].tolist() == layouts.torch_record(torch).tolist()
+
+
+def test_a_probe_inside_an_op_succeeds(probes):
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        kernel._meet_torch()
+    assert kernel._torch_records[0].tolist() == layouts.torch_record(torch).tolist()
