@@ -3,6 +3,7 @@
 TECORE_TEST_ALL=1 tries every text model that transformers has, and not only the awkward ones.
 """
 
+import contextlib
 import copy
 import os
 
@@ -54,7 +55,10 @@ def shrunk(family):
         parameter.add_(0.02 * torch.randn_like(parameter))
     if config.is_encoder_decoder:
         inputs["decoder_input_ids"] = inputs["input_ids"][:, :5]
-    return model, inputs, logits(model, inputs)
+    wanted = logits(model, inputs)
+    with contextlib.suppress(Exception):  # not all can generate at these sizes
+        wanted += decoded(model)
+    return model, inputs, wanted
 
 
 def logits(model, inputs):
@@ -62,6 +66,14 @@ def logits(model, inputs):
     torch.manual_seed(0)
     unpadded = {name: each[:1] for name, each in inputs.items()}
     return [model(**each).logits for each in (inputs, unpadded)]
+
+
+def decoded(model):
+    """The logits of a few steps through its cache. Only one token may be chosen."""
+    torch.manual_seed(0)
+    options = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
+    options |= {"max_new_tokens": 3, "num_beams": 1, "prefix_allowed_tokens_fn": lambda *_: [5]}
+    return list(model.generate(**batch(12, 7), **options).logits)
 
 
 @pytest.mark.parametrize("family", TASK_OF if os.environ.get("TECORE_TEST_ALL") else AWKWARD)
@@ -75,6 +87,7 @@ def test_the_same_logits(family):
     assert report.swapped
     assert all(report.left.values())
     assert model.num_parameters() == count
-    for found, exact in zip(logits(model, inputs), wanted, strict=True):
+    results = logits(model, inputs) + (decoded(model) if wanted[2:] else [])
+    for found, exact in zip(results, wanted, strict=True):
         size = exact.nan_to_num(0, 0, 0).abs().max().item()
         torch.testing.assert_close(found, exact, rtol=0, atol=3e-4 * size, equal_nan=True)
