@@ -43,7 +43,7 @@ def _knobs(spec: Spec, target: Target) -> list[Knob]:
         Knob("block_steps", steps, 512 if wide else 1024, "prefill", live=True),
         Knob("decode_steps", steps, 256 if wide else 1024, "decode", live=True),
         Knob("prefetch_bytes", distances, 1024 if wide else 512, "decode", live=True),
-        *common_knobs(),
+        *common_knobs(pack_cost=32),
     ]
     has_amx = "avx512bf16" in target.features and best.name in AMX_FORMS
     return knobs + _amx_knobs(knobs, spec.dtype) if has_amx else knobs
