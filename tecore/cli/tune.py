@@ -250,7 +250,7 @@ def _model_wishes(args: argparse.Namespace, model: ModelShape, dtype: str) -> li
     if args.quantize or any(wish.routing or wish.record.choice("weights") for wish in wishes):
         return wishes
     single = tasks.of_model(model, dtype, args.int8 or model.int8, args.tokens)
-    return list({wish.record: wish for wish in [*wishes, *single]}.values())
+    return tasks.of_both(wishes, single)
 
 
 def _flag(name: str) -> str:

@@ -85,7 +85,9 @@ def ranked(
         found = (r for r in records if (r.spec.hinted(), r.target) == wanted and r.config)
         return sorted(found, key=lambda r: (r.cpu != model, unmet(r), r.threads != threads))
 
-    return best_first(own) + best_first(r for r in shipped_records() if r.cpu == model)
+    # How a few threads best share the work says little about many.
+    alike = (r for r in shipped_records() if r.cpu == model and threads <= 4 * r.threads)
+    return best_first(own) + best_first(alike)
 
 
 def _listed() -> str:

@@ -250,7 +250,8 @@ class Run:
         default, task = self._space.default, self._task
         own = [default, _searchable(self._in_use, self._space), self._search.best]
         configs = [*own, *[{**default, "backend": "onednn"}] * self._tries_onednn]
-        finalists = self._compile(*configs)
+        unchanged = all(config == default for config in own)  # then one more compile buys nothing
+        finalists = self._compile(*configs, live=self._space.live if unchanged else ())
         for index in range(len(finalists) - 1, 0, -1):
             try:
                 self._machine.check(finalists[index])

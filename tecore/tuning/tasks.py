@@ -143,6 +143,15 @@ def of_model(model: ModelShape, dtype: str, int8: bool, tokens: Sequence[int]) -
     return one_for_each_record(wishes)
 
 
+def of_both(decoder: Sequence[Wish], single: Sequence[Wish]) -> list[Wish]:
+    """A record that serves both ways of running a model counts in each."""
+    found = {wish.record: wish for wish in decoder}
+    for wish in single:
+        shared = found[wish.record].calls if wish.record in found else 0
+        found[wish.record] = wish._replace(calls=wish.calls + shared)
+    return list(found.values())
+
+
 def of_decoder(
     architecture: Architecture, specs: Sequence[Spec], tokens: Sequence[int]
 ) -> list[Wish]:

@@ -9,6 +9,7 @@ from tecore.catalog.op import Use
 from tecore.catalog.spec import Spec
 from tecore.models import PRESETS
 from tecore.models.architecture import Routing
+from tecore.runtime import tune_logs
 from tecore.targets import parse_target
 from tecore.tuning import tasks, verdict
 from tecore.tuning.budget import headroom, share
@@ -166,3 +167,18 @@ def test_wide_matmuls_of_one_depth_are_timed_on_the_same_arrays():
     shared, alone = tasks.merged([wide, deeper, wider], lambda task: "the default")
     assert (shared.twins, alone.twins) == ((wider,), ())
     assert len(tasks.merged([wide, wider], lambda task: task.record)) == 2
+
+
+def test_shipped_records_stay_with_their_cpu_and_near_their_thread_count():
+    for record in tune_logs.shipped_records():
+        machines = (record.cpu, 4), (record.cpu, 5), ("AMD EPYC (family 26, model 2)", 1)
+        used = [
+            record in tune_logs.ranked([], record.spec, record.target, cpu, times * record.threads)
+            for cpu, times in machines
+        ]
+        assert used == [True, False, False]
+
+
+def test_a_record_that_serves_decoder_and_the_single_ops_counts_for_both():
+    shared, own = matmul([1])._replace(calls=3), matmul([1], n=128)._replace(calls=3)
+    assert [wish.calls for wish in tasks.of_both([shared, own], [shared])] == [6, 3]
