@@ -103,9 +103,11 @@ class Form(ABC):
     ) -> None:
         if self._after:
             y = self._after.bind(schedule, y, row, first)
-            # A short piece of each row defeats the hardware's prefetcher.
-            for view in self.call.out, *self._after.arrays:
-                schedule.prefetch(view.data + ((row + _ROWS_AHEAD) * view.row_stride + first))
+        # A short piece of each row defeats the hardware's prefetcher.
+        later = ir.let(tirx.min(row + _ROWS_AHEAD, self.call.out.rows - 1))
+        schedule.prefetch(self.target(later) + first)
+        for view in self._after.arrays if self._after else ():
+            schedule.prefetch(view.data + (later * view.row_stride + first))
         schedule.output(norms.converted(y, self.out_dtype), out)
         schedule.run()
 
