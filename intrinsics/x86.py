@@ -60,8 +60,8 @@ class X86Unit(StreamingUnit):
         return cast(unsigned | word >> uint32(16, word) & uint32(0x8000, word), "uint16")
 
     def to_bfloat16(self, value: Expr, rounding: Rounding, woven: bool) -> Expr:
-        # Woven, two adds and a merge beat the conversion with its shuffle and its test for zeros.
-        if not self.has_bf16 or (woven and rounding is Rounding.ANY_TIE):
+        # Woven, a few integer instructions beat the conversion with its shuffle and its branch.
+        if not self.has_bf16 or (woven and rounding in (Rounding.ANY_TIE, Rounding.FROM_BF16)):
             return super().to_bfloat16(value, rounding, woven)
         narrowed = ir.Cell(ir.wrapper("tecore_cvtne2ps2bf16", "uint16x32", value))
         if woven:

@@ -19,11 +19,13 @@ from tecore.ir import Expr, Pointer
 from tecore.ir.entry import Arguments, Operand, Scalar
 from tecore.runtime.abi import PlanRequest
 from tecore.schedules.attention import plan as plans
-from tecore.schedules.attention.item import Item, ItemSchedule, Logits, Range
+from tecore.schedules.attention.item import ItemSchedule, Range
+from tecore.schedules.attention.item_rows import Item
 from tecore.schedules.attention.key_tile import Groups
 from tecore.schedules.attention.paging import Pages
 from tecore.schedules.attention.plan import BatchEntry
 from tecore.schedules.attention.results import Results, record_floats
+from tecore.schedules.attention.softmax import Logits
 from tecore.schedules.context import Context
 
 _GRAIN = 1 << 16  # multiply-adds of QK worth a thread
@@ -213,9 +215,9 @@ class _Attention:
 
         def done(row: Expr) -> None:
             with ir.when(splits == 1):
-                results.finish(*schedule.place(row), schedule.state(row))
+                results.finish(*schedule.rows.place(row), schedule.rows.state(row))
             with ir.otherwise():
-                results.write(partial(row), schedule.state(row))
+                results.write(partial(row), schedule.rows.state(row))
 
         schedule.run(Range(start, stop, stop), next_item, done)
 
@@ -239,11 +241,11 @@ class _Attention:
                 ir.let(ir.select(whole, folded.address, partial(row).address)), "float32"
             )
             with ir.when(segment == begin):
-                results.write(record, schedule.state(row))
+                results.write(record, schedule.rows.state(row))
             with ir.otherwise():
-                results.fold(record, schedule.state(row))
+                results.fold(record, schedule.rows.state(row))
             with ir.when(tirx.all(whole, segment == end - 1)):
-                results.finish(*schedule.place(row), results.read(record))
+                results.finish(*schedule.rows.place(row), results.read(record))
 
         with ir.loop(begin, end) as segment:
             low, high = tirx.max(segment * size, start), tirx.min((segment + 1) * size, stop)

@@ -43,11 +43,11 @@ class KeyTile:
         self.operand_dtype = pages.value_kernel.instruction.b_dtype
         self.converts_values = self.operand_dtype != pages.dtype
         self.converts_keys = self.converts_values and not pages.format.own_scales
+        self.stages_values = self.converts_values or step > 1
         self._group_size = GROUP * pages.head_dim
 
     def wanted(self) -> dict[str, tuple[str, Expr]]:
         pages, keys = self.pages, self._most_keys
-        stages_values = self.converts_values or self.step > 1
         table = "int64", (2 * keys + self._slack) // GROUP
         scales = "float32", (keys + self._slack) * pages.format.own_scales
         return {
@@ -55,7 +55,7 @@ class KeyTile:
             **dict.fromkeys(("key_scales", "value_scales"), scales),
             "copies": (pages.dtype, (self.step + 1) * pages.value_span * pages.head_dim),
             "staged_keys": (self.operand_dtype, keys * pages.head_dim * self.converts_keys),
-            "staged_values": (self.operand_dtype, keys * pages.head_dim * stages_values),
+            "staged_values": (self.operand_dtype, keys * pages.head_dim * self.stages_values),
         }
 
     def start(self, memory: dict[str, Pointer]) -> None:

@@ -18,9 +18,10 @@ from tecore.intrinsics import MicroKernel
 from tecore.intrinsics.amx import ROW_BYTES, SIDE
 from tecore.ir import Expr, Pointer
 from tecore.ir.memory import CACHE_LINE
+from tecore.schedules.attention.item_rows import ItemRows
 from tecore.schedules.attention.key_tile import KeyTile
 from tecore.schedules.attention.paging import Pages
-from tecore.schedules.attention.products import Fetching, Scores, Strip, Values
+from tecore.schedules.attention.products import Fetching, Scores, Strip, StripMemory, Values
 from tecore.schedules.context import Context
 from tecore.schedules.gemm.matrix_tiles import MatrixTile
 from tecore.schedules.gemm.tile_shapes import TileRows
@@ -65,9 +66,7 @@ class MatrixScores(Scores):
         super().__init__(context, pages)
         self.shapes = _strips(pages.key_kernel)
 
-    def compute(
-        self, strip: Strip, keys: KeyTile, fetching: Fetching, scores: Pointer, stride: int
-    ) -> None:
+    def compute(self, strip: Strip, keys: KeyTile, fetching: Fetching, memory: StripMemory) -> None:
         depth = ROW_BYTES // ir.ITEM_BYTES[self.instruction.a_dtype]
         stored_bytes = GROUP * depth * self.pages.item_bytes
         row_bytes = self.head_dim // depth * ROW_BYTES
@@ -87,7 +86,7 @@ class MatrixScores(Scores):
                     return own[j].view("uint8") + step * _TILE_BYTES
 
                 tile.step(rows, row_bytes, columns, ROW_BYTES)
-            tile.store(scores + (group - strip.first) * GROUP, stride)
+            tile.store(memory.scores + (group - strip.first) * GROUP, memory.score_stride)
 
         name = "amx-tdpbsud" if self._integer else "amx-tdpbf16ps"
         for height, width in _each_height(strip, "qk"):
@@ -96,13 +95,16 @@ class MatrixScores(Scores):
                 multiply(MatrixTile(name, height, width), group, share)
         if self._integer:
             with ir.outlined("dequantise"):
-                self._dequantise(strip, keys, scores, stride)
+                self._dequantise(strip, keys, memory)
 
-    def _dequantise(self, strip: Strip, keys: KeyTile, scores: Pointer, stride: int) -> None:
+    def _dequantise(self, strip: Strip, keys: KeyTile, memory: StripMemory) -> None:
         length = ir.let(ir.round_up((strip.last - strip.first) * GROUP, PAIR))
         key_scales = (keys.key_scales + strip.first * GROUP).fixed()
         with ir.loop(strip.rows) as nth:
-            row, place = ir.let(strip.top + nth), (scores + nth * stride).fixed()
+            row, place = (
+                ir.let(strip.top + nth),
+                (memory.scores + nth * memory.score_stride).fixed(),
+            )
             schedule = RowSchedule(self.context.unit, length, multiple=PAIR)
             sums, of_keys = schedule.input(place.view("int32")), schedule.input(key_scales)
             of_row = self._scales[row], self._biases[row]
@@ -116,25 +118,19 @@ class MatrixValues(Values):
         self.shapes = _strips(pages.value_kernel)
 
     def add(
-        self,
-        strip: Strip,
-        keys: KeyTile,
-        fetching: Fetching,
-        weights: Pointer,
-        stride: int,
-        outputs: Pointer,
-        fades: Pointer,
+        self, strip: Strip, keys: KeyTile, fetching: Fetching, memory: StripMemory, item: ItemRows
     ) -> None:
         head_dim, stored_bytes = self.head_dim, PAIR * SIDE * self.pages.item_bytes
-        rows = (outputs + strip.top * self.out_stride).fixed()
+        fades, stride = memory.fades, memory.weight_stride
+        rows = (item.sums + strip.top * item.stride).fixed()
         with ir.loop(ir.select(strip.opening, 0, strip.rows)) as nth, ir.when(fades[nth] != 1.0):
-            row = (rows + nth * self.out_stride).fixed()
+            row = (rows + nth * item.stride).fixed()
             schedule = RowSchedule(self.context.unit, head_dim, multiple=head_dim)
             schedule.output(softmax.scaled(schedule.input(row), fades[nth]), row)
             schedule.run()
 
         def add_dims(tile: MatrixTile, left: Expr, share: _Share) -> None:
-            tile.load(rows + left, self.out_stride)
+            tile.load(rows + left, item.stride)
             with ir.loop(strip.first, strip.last, 2) as group:
                 values = (keys.values(group, True) + left * PAIR).fixed()
 
@@ -143,9 +139,9 @@ class MatrixValues(Values):
                     share.fetch(ahead + (left // PAIR + j // 2) * stored_bytes)
                     return values + j * SIDE * PAIR
 
-                of_pair = weights + (group - strip.first) * GROUP
+                of_pair = memory.weights + (group - strip.first) * GROUP
                 tile.step(lambda i: of_pair + i * SIDE * stride, 2 * stride, columns, ROW_BYTES)
-            tile.store(rows + left, self.out_stride)
+            tile.store(rows + left, item.stride)
 
         for height, width in _each_height(strip, "pv"):
             share, whole = _Share(strip, fetching, stored_bytes), head_dim // (width * SIDE)

@@ -10,10 +10,11 @@ from math import gcd
 from tecore import ir
 from tecore.catalog import norms
 from tecore.formats.kv import GROUP
-from tecore.intrinsics import MicroKernel
+from tecore.intrinsics import Instruction, MicroKernel
 from tecore.intrinsics.portable import cast, multiply_add
 from tecore.ir import Expr, Pointer
 from tecore.schedules.attention import levels
+from tecore.schedules.attention.item_rows import ItemRows
 from tecore.schedules.attention.key_tile import KeyTile
 from tecore.schedules.attention.paging import Pages
 from tecore.schedules.context import Context
@@ -36,7 +37,33 @@ class Strip:
     last: Expr
     turn: Expr
     staged: Expr
-    opening: Expr  # no tile came before
+    opening: Expr  # it is the first tile of keys
+    closing: Expr  # or the last
+
+
+class StripMemory:
+    """For each row of a strip: its scores, its weights, and what its earlier sums shrink by."""
+
+    def __init__(self, pv: Instruction, rows: int, keys: int, chunk: int) -> None:
+        self._rows, self._chunk, self._dtype = rows, chunk, pv.a_dtype
+        self.lanes = ir.round_up(rows, chunk)  # of `fades`
+        self.score_stride = keys + GROUP  # an odd number of cache lines
+        # Weights take the place of their scores, unless the instruction interleaves rows.
+        self._in_place = pv.rows == 1
+        narrowing = 4 // ir.ITEM_BYTES[pv.a_dtype] if self._in_place else 1
+        self.weight_stride = self.score_stride * narrowing
+
+    def wanted(self) -> dict[str, tuple[str, Expr]]:
+        size = self._rows * self.score_stride
+        return {
+            "fades": ("float32", self.lanes),
+            "scores": ("float32", self._chunk + size),  # a mask may write before the first
+            "weights": (self._dtype, size * (not self._in_place)),
+        }
+
+    def start(self, memory: dict[str, Pointer]) -> None:
+        self.fades, self.scores = memory["fades"], memory["scores"] + self._chunk
+        self.weights = self.scores.view(self._dtype) if self._in_place else memory["weights"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,11 +171,9 @@ class Scores(_Product):
             for n, vector in enumerate(digit):
                 packed.store(n * width, cast(vector, packed.dtype))
 
-    def compute(
-        self, strip: Strip, keys: KeyTile, fetching: Fetching, scores: Pointer, stride: int
-    ) -> None:
+    def compute(self, strip: Strip, keys: KeyTile, fetching: Fetching, memory: StripMemory) -> None:
         for shape, staged in self._each_shape(strip, "qk", keys.converts_keys):
-            tile = functools.partial(self._tile, strip, keys, fetching, scores, stride, staged)
+            tile = functools.partial(self._tile, strip, keys, fetching, memory, staged)
             count = ir.let((strip.last - strip.first) * GROUP)
             # A causal strip ends within a tile, and in a short prompt that is most of its work.
             has_tail = shape.columns >= 4 * GROUP and shape.rows + 1 >= self.shapes.rows
@@ -165,8 +190,7 @@ class Scores(_Product):
         strip: Strip,
         keys: KeyTile,
         fetching: Fetching,
-        scores: Pointer,
-        stride: int,
+        memory: StripMemory,
         staged: bool,
         shape: TileShape,
         left: Expr,
@@ -203,7 +227,7 @@ class Scores(_Product):
                 self._unroll(steps, convert is not None),
                 self._prefetch(strip, fetching, fetched, panel, steps),
             )
-        at = rows_of(scores + left, stride)
+        at = rows_of(memory.scores + left, memory.score_stride)
         if self._integer:
             tile.store(self._dequantising(at, strip.top, (keys.key_scales + first_key).fixed()))
         else:
@@ -233,27 +257,19 @@ class Values(_Product):
 
     def __init__(self, context: Context, pages: Pages) -> None:
         super().__init__(context, pages, pages.value_kernel, context.knob("tile_columns"))
-        self.out_stride = ir.round_up(self.head_dim, GROUP)
 
     def add(
-        self,
-        strip: Strip,
-        keys: KeyTile,
-        fetching: Fetching,
-        weights: Pointer,
-        stride: int,
-        outputs: Pointer,
-        fades: Pointer,
+        self, strip: Strip, keys: KeyTile, fetching: Fetching, memory: StripMemory, item: ItemRows
     ) -> None:
-        """Shrink each row of `outputs` by its fade, and add this tile's values."""
+        """Shrink each row's sums by its fade, and add this tile's values."""
         pages, instruction = self.pages, self.instruction
         m, n, k, panel = instruction.rows, instruction.columns, instruction.depth, pages.value_panel
-        steps = GROUP // k
+        steps, fades, stride = GROUP // k, memory.fades, memory.weight_stride
 
         def add_dims(rows: int, dims: int, left: Expr, staged: bool) -> None:
             span = GROUP if staged else pages.value_span
             convert = pages.operand if keys.converts_values and not staged else None
-            at = rows_of(outputs + (strip.top * self.out_stride + left), self.out_stride)
+            at = rows_of(item.sums + (strip.top * item.stride + left), item.stride)
             tile = Tile(instruction, rows, ir.round_up(dims, n))
             tile.load(lambda row, column: _Through(at(row, column), lambda v: v * fades[row]))
             with ir.loop(strip.first, strip.last) as group:
@@ -264,7 +280,7 @@ class Values(_Product):
                     width = min(panel, dims - first)
                     start = values + (first * span + (dim - first) * k)
                     columns.append(Columns(start, width * k, width if width < n else None, convert))
-                of_group = weights + (group - strip.first) * (GROUP * m)
+                of_group = memory.weights + (group - strip.first) * (GROUP * m)
                 ahead = keys.key_table[group + fetching.lead] + left * (GROUP * pages.item_bytes)
                 tile.accumulate(
                     [of_group + row * stride for row in range(0, rows, m)],

@@ -11,7 +11,7 @@ from tecore.formats.kv import GROUP
 from tecore.ir import Expr, Pointer
 from tecore.ir.entry import Arguments
 from tecore.schedules.attention import levels
-from tecore.schedules.attention.item import State
+from tecore.schedules.attention.item_rows import State
 from tecore.schedules.attention.paging import Pages
 from tecore.schedules.context import Context
 from tecore.schedules.rowwise.sweeps import RowSchedule

@@ -34,15 +34,15 @@ class TileRows:
         fewest_tiles: int = 1,
         most_columns: int = 1 << 30,
     ) -> None:
-        self.rows, self._unit = rows, kernel.instruction.rows
+        self.rows, self.unit = rows, kernel.instruction.rows
         self._columns, self._shapes = columns, []
-        shortest = ((fewest_tiles - 1) * rows // self._unit + 1) // fewest_tiles * self._unit
-        for height in range(shortest, rows + 1, self._unit):
+        shortest = ((fewest_tiles - 1) * rows // self.unit + 1) // fewest_tiles * self.unit
+        for height in range(shortest, rows + 1, self.unit):
             # Even cuts are never under half a tile, so a shorter one is alone. It is widened
             # until it has enough accumulators to hide the instruction's latency.
             spread = 1
             while (
-                2 * height < rows + 1 - self._unit
+                2 * height < rows + 1 - self.unit
                 and height * columns * spread < _BUSY_ACCUMULATORS * kernel.register_columns
                 and 2 * spread * columns <= most_columns
                 and kernel.fits(height, 2 * spread * columns)
@@ -64,18 +64,18 @@ class TileRows:
     @contextmanager
     def each(self, rows: Expr, tiles: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
         """Loop over tiles of nearly equal height: their turn, first row and count of rows."""
-        blocks = ir.let(ir.ceil_div(rows, self._unit))
+        blocks = ir.let(ir.ceil_div(rows, self.unit))
         short = ir.let(blocks // tiles)
         taller = ir.let(blocks - short * tiles)
         with ir.loop(tiles) as turn:
-            top = ir.let((turn * short + tirx.min(turn, taller)) * self._unit)
-            height = (short + ir.index(turn < taller)) * self._unit
+            top = ir.let((turn * short + tirx.min(turn, taller)) * self.unit)
+            height = (short + ir.index(turn < taller)) * self.unit
             yield turn, top, ir.let(tirx.min(height, rows - top))
 
     def dispatch(self, height: Expr, name: str) -> Iterator[TileShape]:
         """Generate the body of a Python `for` once for each shape, as a function of its own."""
-        blocks = ir.let(ir.ceil_div(height, self._unit))
+        blocks = ir.let(ir.ceil_div(height, self.unit))
         for shape in self._shapes:
-            with ir.when(blocks == shape.rows // self._unit):
+            with ir.when(blocks == shape.rows // self.unit):
                 with ir.outlined(f"{name}_{shape.rows}x{shape.columns}"):
                     yield shape

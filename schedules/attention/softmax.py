@@ -1,0 +1,131 @@
+"""From one strip's scores to its weights. Each pass takes all of the strip's rows, so that their
+chains of latencies overlap."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tvm import tirx
+
+from tecore import ir
+from tecore.catalog import attention as maths
+from tecore.catalog import norms
+from tecore.formats.kv import GROUP
+from tecore.intrinsics import Rounding
+from tecore.ir import Expr, Pointer
+from tecore.ir.entry import Arguments
+from tecore.schedules.attention.item_rows import ItemRows
+from tecore.schedules.attention.key_tile import KeyTile
+from tecore.schedules.attention.products import Strip, StripMemory
+from tecore.schedules.context import Context
+from tecore.schedules.gemm.packing import PackedRow
+from tecore.schedules.rowwise.sweeps import RowSchedule
+
+
+class Logits(NamedTuple):
+    """How scores become logits. Softmax applies a plain positive scale for free, as part of its
+    `factor`. Anything else is `adjusted` in a pass of its own."""
+
+    scale: Expr
+    adjusted: Expr
+    factor: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Softmax:
+    context: Context
+    call: Arguments
+    logits: Logits
+    rows: ItemRows
+    keys: KeyTile
+    memory: StripMemory
+    strip: Strip
+
+    def run(self, first_key: Expr) -> None:
+        computed = ir.let((self.strip.last - self.strip.first) * GROUP)
+        length = ir.let(ir.round_up(computed, self.context.unit.chunk))
+        with ir.when(self.logits.adjusted, rare=True):
+            self._adjust(first_key, length)
+        self._mask(first_key, computed, length)
+        self._raise_peaks(length)
+        self._weigh(length)
+
+    @contextmanager
+    def _each_row(self) -> Iterator[tuple[Expr, Expr, Pointer]]:
+        """Its place in the strip and in the item, and its scores."""
+        with ir.loop(self.strip.rows) as nth:
+            scores = self.memory.scores + nth * self.memory.score_stride
+            yield nth, ir.let(self.strip.top + nth), scores.fixed()
+
+    def _schedule(self, length: Expr) -> RowSchedule:
+        return RowSchedule(self.context.unit, length, multiple=self.context.unit.chunk)
+
+    def _adjust(self, first_key: Expr, length: Expr) -> None:
+        call, rows = self.call, self.rows
+        with self._each_row() as (_, row, scores):
+            distance = ir.let(first_key - rows.item.request.position(rows.tokens[row]))
+            slope = ir.Cell(0.0)
+            with ir.when(call.alibi_slopes.present):
+                slope.set(call.alibi_slopes.data[rows.heads[row]])
+            for capped in ir.switch(call.softcap != 0.0):
+                schedule, cap = self._schedule(length), call.softcap if capped else None
+                terms = self.logits.scale, cap, slope.get(), distance
+                schedule.output(maths.logits(schedule.input(scores), *terms), scores)
+                schedule.run()
+
+    def _mask(self, first_key: Expr, computed: Expr, length: Expr) -> None:
+        chunk = self.context.unit.chunk
+        hidden = ir.splat(float("-inf"), chunk)
+        low, high = self.rows.seen_by_all(self.strip.top, self.strip.rows)
+        ends_early = tirx.min(high - first_key, computed) < length
+        with ir.when(ends_early), self._each_row() as (_, row, scores):
+            _, high = self.rows.seen_by_all(row, 1)
+            with ir.loop(ir.clamp(high - first_key, 0, computed), length, chunk) as at:
+                scores.store(at, hidden)
+        with ir.when(low > first_key), self._each_row() as (_, row, scores):
+            low, _ = self.rows.seen_by_all(row, 1)
+            before = ir.let(ir.clamp(low - first_key, 0, length))
+            with ir.loop(0, before, chunk) as back:
+                scores.store(before - back - chunk, hidden)
+
+    def _raise_peaks(self, length: Expr) -> None:
+        """`fades` first holds the tile's peaks. Its spare lanes leave the next rows as they are."""
+        fades, lanes = self.memory.fades, self.memory.lanes
+        fades.store(0, ir.splat(maths.NO_PEAK, lanes))
+        with self._each_row() as (nth, _, scores):
+            schedule = self._schedule(length)
+            (fades[nth],) = schedule.run(maths.tile_peak(schedule.input(scores, "scores")))
+        schedule, places = (
+            self._schedule(lanes),
+            ((self.rows.peaks + self.strip.top).fixed(), fades),
+        )
+        peaks, tile_peaks = map(schedule.input, places)
+        results = maths.raised(peaks, tile_peaks, self.logits.factor)
+        for result, place in zip(results, places, strict=True):
+            schedule.output(result, place)
+        schedule.run()
+
+    def _weigh(self, length: Expr) -> None:
+        strip, rows, memory, pages = self.strip, self.rows, self.memory, self.keys.pages
+        # Over a narrow cache, the polynomial for float16 is still far below the cache's rounding.
+        is_narrowed = self.context.dtype == "float32" != pages.dtype
+        accuracy = "float16" if is_narrowed else self.context.dtype
+        with self._each_row() as (nth, row, scores):
+            with ir.when(strip.opening, rare=True):
+                rows.fetch(self.call.query, tirx.min(row + strip.rows, rows.item.rows - 1))
+            with ir.when(strip.closing, rare=True):
+                rows.fetch(self.call.output, row)
+            schedule = self._schedule(length)
+            given = schedule.input(scores, "scores")
+            weights, total = maths.weights(given, rows.peaks[row], self.logits.factor, accuracy)
+            if pages.format.own_scales:
+                scales = (self.keys.value_scales + strip.first * GROUP).fixed()
+                weights = norms.weighted(weights, schedule.input(scales, "value_scales"))
+            instruction = pages.value_kernel.instruction
+            packed = PackedRow.at(memory.weights, instruction, memory.weight_stride, nth)
+            schedule.output(norms.converted(weights, packed.dtype), packed, Rounding.MAY_FLUSH)
+            (added,) = schedule.run(total)
+            rows.totals[row] = rows.totals[row] * memory.fades[nth] + added
