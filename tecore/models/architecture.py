@@ -74,7 +74,7 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
     text = text.over(family.defaults)
 
     def option(key: str, default: float) -> float:
-        return text.number(key) if text.values.get(key) else default
+        return text.number(key) if text.literal(key) else default
 
     biases = set(family.biases)
     if "attention_bias" in family.options and text.flag("attention_bias"):
@@ -110,13 +110,13 @@ def _refuse_other_maths(whole: Fields, text: Fields, family: Family) -> None:
     if heads and not any(each.endswith(("CausalLM", "ConditionalGeneration")) for each in heads):
         raise whole.unsupported("architectures", "causal language models")
     # Qwen's configs carry a window that is switched off, and so do Llamas made from them.
-    switched_off = ("sliding_window",) * (text.values.get("use_sliding_window") is False)
+    switched_off = ("sliding_window",) * (text.literal("use_sliding_window") is False)
     for key, harmless in OPTIONS.items():
         obeyed = key in family.options + switched_off
-        if key in text and not obeyed and text.values[key] not in harmless:
+        if key in text and not obeyed and text.literal(key) not in harmless:
             raise text.unsupported(key)
     experts = text.first("num_local_experts", "num_experts", "n_routed_experts")
-    if not family.experts and text.values.get(experts, 0) not in (0, 1):
+    if not family.experts and text.literal(experts, 0) not in (0, 1):
         raise text.unsupported(experts)
 
 
@@ -164,7 +164,7 @@ def _rotary(text: Fields, family: Family, head_dim: int, windowed: bool) -> Rota
     if "partial_rotary_factor" in family.options:
         if rope.text(rope.first("rope_type", "type")) in ("su", "yarn"):  # Phi-3's old names
             values["rope_type"] = "longrope"
-    elif rope.values.get("partial_rotary_factor", 1) != 1:
+    elif rope.literal("partial_rotary_factor", 1) != 1:
         raise rope.unsupported("partial_rotary_factor")
     context = text.number("max_position_embeddings", 2048)
     return read_rotary(Fields(values, rope.path), head_dim, context)

@@ -194,7 +194,7 @@ def _other_mlps(text: Fields, shape: ModelShape) -> _Linears:
     """The MLPs that stand beside experts, or that are wider in some layers."""
     inner = shape.intermediate_size
     dense = ("first_k_dense_replace", "mlp_only_layers", "enable_moe_block")
-    has_dense = any(map(text.values.get, dense)) or text.values.get("decoder_sparse_step", 1) != 1
+    has_dense = any(map(text.literal, dense)) or text.literal("decoder_sparse_step", 1) != 1
     shared = inner * text.count("n_shared_experts", MAX_COUNT)
     widths = {
         "dense": text.count("intermediate_size", MAX_WIDTH) if has_dense else 0,

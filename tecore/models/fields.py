@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import math
 import reprlib
 from collections.abc import Mapping
 from typing import Any
+
+_FLAGS = {"true": True, "false": False}
 
 
 class Fields:
@@ -23,6 +26,15 @@ class Fields:
     def over(self, defaults: Mapping[str, Any]) -> Fields:
         """With defaults for the fields that are left out. One that is null stays so."""
         return Fields({**defaults, **dict.fromkeys(self.nulls), **self.values}, self.path)
+
+    def literal(self, key: str, default: Any = None) -> Any:
+        """A value of any kind. A number or a flag that is written as text counts as itself."""
+        value = self.values.get(key, default)
+        if isinstance(value, str):
+            with contextlib.suppress(ValueError):
+                return float(value)
+            return _FLAGS.get(value.strip().lower(), value)
+        return value
 
     def first(self, *keys: str) -> str:
         """The first of several spellings that is present, else the usual one."""
@@ -90,7 +102,7 @@ class Fields:
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.values.get(key, default)
         if isinstance(value, str):
-            value = {"true": True, "false": False}.get(value.strip().lower())
+            value = _FLAGS.get(value.strip().lower())
         if value not in (True, False):
             raise self.wrong(key, "true or false")
         return bool(value)

@@ -21,7 +21,7 @@ def read_quantization(config: Fields) -> tuple[Activations | None, list[str]]:
     method = config.text("quant_method").replace("_", "-")
     if method == "w8a8-int8":
         return Activations(), []
-    if method in ("gptq", "awq", "mxfp4") and config.values.get("bits", 4) in (4, 8):
+    if method in ("gptq", "awq", "mxfp4") and config.literal("bits", 4) in (4, 8):
         return None, []
     schemes, grouped = [], False
     if method == "quark":
@@ -48,7 +48,7 @@ def read_quantization(config: Fields) -> tuple[Activations | None, list[str]]:
 
 def _weights_only(group: Fields) -> bool:
     weights = group.section("weights")
-    integers = weights.text("type", "int") == "int" and weights.values.get("num_bits") in (4, 8)
+    integers = weights.text("type", "int") == "int" and weights.literal("num_bits") in (4, 8)
     return integers and not group.section("input_activations").values
 
 

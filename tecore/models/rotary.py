@@ -41,6 +41,8 @@ def read_rotary(rope: Fields, head_dim: int, context: float) -> Rotary:
     if kind not in _FIELDS:
         raise rope.unsupported(key, ", ".join(_FIELDS))
     for unknown in sorted(rope.values.keys() - f"{_COMMON} {_FIELDS[kind]}".split()):
+        if not rope.text(key) and unknown in " ".join(_FIELDS.values()).split():
+            raise ValueError(f"{rope.path}{key} is missing, and {unknown} means nothing without it")
         raise rope.unsupported(unknown)
     share = rope.number("partial_rotary_factor", 1.0)
     if share > 1 or (width := int(head_dim * share)) < 2 or width % 2:
@@ -82,7 +84,7 @@ def _yarn(rope: Fields, plain: np.ndarray, theta: float, trained: float, factor:
         low, high = math.floor(low), math.ceil(high)
     slowed = _ramp(np.arange(len(plain)), max(low, 0), min(high, 2 * len(plain) - 1))
     usual = gain(1)
-    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
+    if rope.literal("mscale") and rope.literal("mscale_all_dim"):
         usual = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
     frequencies = plain * (1 - slowed + slowed / factor)
     return Rotary(tuple(frequencies), rope.number("attention_factor", usual))

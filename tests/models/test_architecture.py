@@ -73,6 +73,20 @@ def test_a_null_window_is_none_and_an_absent_one_is_the_default():
 
 
 @pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("gpt_oss", {"swiglu_limit": 7.0}),
+        ("llama", {"use_sliding_window": False, "sliding_window": 8, "num_local_experts": 1}),
+        ("gemma2", {"attn_logit_softcapping": 0, "partial_rotary_factor": 1.0}),
+    ],
+)
+def test_numbers_and_flags_may_be_written_as_text(family, fields):
+    quoted = {key: str(value) for key, value in fields.items()}
+    expected = read_architecture(config(family, **fields))
+    assert read_architecture(config(family, **quoted)) == expected
+
+
+@pytest.mark.parametrize(
     ("written", "named"),
     [
         (config("falcon"), "model type 'falcon'.*llama"),
@@ -83,6 +97,7 @@ def test_a_null_window_is_none_and_an_absent_one_is_the_default():
         (config(hidden_act="relu"), "hidden_act = 'relu'"),
         (config(rope_scaling={"type": "dynamic", "factor": 2}), "rope_scaling.type = 'dynamic'"),
         (config(rope_scaling={"type": "linear"}), "rope_scaling.factor is missing"),
+        (config(rope_scaling={"beta_fast": 2}), "rope_scaling.rope_type is missing"),
         (config(rope_parameters={"mrope_section": [16]}), "mrope_section"),
         (config(rope_parameters={"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
         (config(partial_rotary_factor=0.5), "partial_rotary_factor"),

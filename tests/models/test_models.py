@@ -263,6 +263,7 @@ def test_w8a8(dynamic, symmetric):
         ({"head_dim": 520}, ["head size 520"]),
         ({"model_type": "novel"}, ["'novel' is unknown"]),
         ({"quantization_config": {"quant_method": "gptq", "bits": 8}}, []),
+        ({"quantization_config": {"quant_method": "gptq", "bits": "8"}}, []),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, ["bitsandbytes"]),
         ({"quantization_config": w8a8(weights={"num_bits": 4})}, ["not covered"]),
         ({"quantization_config": w8a8(weights={"strategy": "group"})}, ["not covered"]),

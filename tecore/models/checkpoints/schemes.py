@@ -70,7 +70,7 @@ def _bits(config: Fields, key: str, allowed: tuple[int, ...]) -> int:
 def _group_size(config: Fields, default: int | None = 128) -> int:
     """0 stands for whole rows."""
     key = config.first("group_size", "q_group_size")
-    return 0 if config.values.get(key) == -1 else config.size(key, MAX_WIDTH, default)
+    return 0 if config.literal(key) == -1 else config.size(key, MAX_WIDTH, default)
 
 
 def _in_stored_order(form: Codes, tensors: Tensors, name: str, k: int) -> Codes:
@@ -102,7 +102,7 @@ class Gptq(Scheme):
         if config.text(key, "gptq") not in ("gptq", "gptq_v2"):
             raise config.unsupported(key, "gptq and gptq_v2")
         for other in "dynamic", "is_marlin_format", "adapter", "rotation":
-            if config.values.get(other):
+            if config.literal(other):
                 raise config.unsupported(other)
         self._zeros_less = int(config.text(key, "gptq") == "gptq")
 
@@ -192,7 +192,7 @@ class CompressedTensors(Scheme):
         if sparse.text("format", "dense") != "dense":
             raise sparse.unsupported("format", "dense")
         for key in "kv_cache_scheme", "transform_config":
-            if config.values.get(key):
+            if config.literal(key):
                 raise config.unsupported(key)
         groups = config.section("config_groups")
         self._ignored = config.items("ignore", str)
@@ -234,12 +234,12 @@ class CompressedTensors(Scheme):
 
 def _group_form(group: Fields, dtype: str) -> Codes | Int8:
     weights, inputs = group.section("weights"), group.section("input_activations")
-    if group.values.get("output_activations"):
+    if group.literal("output_activations"):
         raise group.unsupported("output_activations")
     for part in weights, inputs:
         if part.text("type", "int") != "int":
             raise part.unsupported("type", "int")
-    grouped = weights.values.get("group_size", -1) != -1
+    grouped = weights.literal("group_size", -1) != -1
     strategy = weights.text("strategy", "group" if grouped else "channel")
     symmetric = weights.flag("symmetric", True)
     if not inputs.values:
