@@ -18,10 +18,18 @@ from typing import Any
 
 import numpy as np
 from huggingface_hub import snapshot_download
+from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 import tecore
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
 
 
 class Chat:
@@ -37,9 +45,9 @@ class Chat:
             )
 
         def settings(file: str) -> dict[str, Any]:
-            return json.loads((folder / file).read_bytes()) if (folder / file).exists() else {}
+            return read_json(folder / file) if (folder / file).exists() else {}
 
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer = Tokenizer.from_str(json.dumps(read_json(folder / "tokenizer.json")))
         # From version 1, `tokenizers` encodes only once compiled. transformers still needs 0.x.
         self.tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         own = settings("tokenizer_config.json")
@@ -49,7 +57,7 @@ class Chat:
             if key.endswith("_token") and isinstance(value, str | dict)
         }
         file = folder / "chat_template.jinja"
-        self.template = file.read_text("utf-8") if file.exists() else own.get("chat_template")
+        self.template = file.read_text("utf-8-sig") if file.exists() else own.get("chat_template")
         if isinstance(self.template, list):
             self.template = {each["name"]: each["template"] for each in self.template}["default"]
         ends: list[Any] = [
@@ -96,6 +104,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.max_tokens < 1 or not args.prompt:
         parser.error("--max-tokens must be positive, and --prompt must not be empty")
+    if any("\udc80" <= each <= "\udcff" for each in args.prompt):
+        parser.error("--prompt has bytes that are not text in this locale; use UTF-8 for both")
     if args.model.lower().endswith(".gguf") and not args.tokenizer:
         parser.error("a GGUF file needs --tokenizer: the model that it was made from")
 
@@ -104,9 +114,11 @@ def main() -> None:
             tecore.load(args.kernels)
         decoder = tecore.Decoder(args.model, args.quantize)
         chat = Chat(args.tokenizer or args.model)
+        prompt = chat.encode(args.prompt)
+    except TemplateError as error:
+        raise SystemExit(f"error: the chat template: {error}") from None
     except (OSError, ValueError, tecore.LibraryError) as error:
         raise SystemExit(f"error: {error}") from None
-    prompt = chat.encode(args.prompt)
 
     tokens, times = [], [time.perf_counter()]
     for token in generate(decoder, prompt, args.max_tokens):

@@ -1,6 +1,7 @@
 """examples/generate.py, on a real model."""
 
 import importlib.util
+import json
 import re
 import subprocess
 import sys
@@ -67,6 +68,16 @@ def test_it_answers_without_torch(flags):
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     assert "Paris" in output
     assert re.search(r"prefill: .* tokens/s\ndecode: .* tokens/s\n$", output)
+
+
+def test_a_tokenizers_files_may_be_saved_on_windows_and_a_broken_one_is_named(example, tmp_path):
+    words = {"type": "WordLevel", "vocab": {"?": 0, "<café>": 1}, "unk_token": "?"}
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"model": words}), "utf-16")
+    (tmp_path / "chat_template.jinja").write_text("<{{ messages[0].content }}>\r\n", "utf-8-sig")
+    assert example.Chat(str(tmp_path)).encode("café") == [1]
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 2,}')
+    with pytest.raises(ValueError, match=r"generation_config\.json is not valid JSON"):
+        example.Chat(str(tmp_path))
 
 
 @pytest.mark.network
