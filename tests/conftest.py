@@ -53,6 +53,9 @@ def pytest_collection_modifyitems(items):
     """TECORE_TEST_DTYPE keeps one dtype's cases with the oddest head size, to try a target fast."""
     # The longest tests go first, so that no worker is left alone with them at the end.
     items.sort(key=lambda item: item.path.name != "test_other_targets.py")
+    for item in items:  # hypothesis marks a test that is a property, but not one that holds some
+        if "given" in item.function.__code__.co_names:
+            item.add_marker("hypothesis")
     if dtype := os.environ.get("TECORE_TEST_DTYPE"):
 
         def wanted(item):

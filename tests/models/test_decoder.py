@@ -69,7 +69,7 @@ def test_more_sequences_than_a_step_holds(llama):
 def test_any_mix_of_operations_gives_each_sequence_its_own_logits(name, rng):
     model, folder = saved(name)
     decoder = open_exact(folder)
-    held = [(decoder.sequence(), [])]
+    held, checks = [(decoder.sequence(), [])], {}
     for _ in range(40):
         sequence, tokens = held[rng.integers(len(held))]
         action = rng.integers(4)
@@ -87,9 +87,13 @@ def test_any_mix_of_operations_gives_each_sequence_its_own_logits(name, rng):
         for (sequence, tokens), more, row in zip(batch, new, found, strict=True):
             tokens.extend(more.tolist())
             assert len(sequence) == len(tokens)
-            assert error_of(row, logits_of(model, tokens)[-1]) < 10 * EXACT
+            checks[tuple(tokens)] = row
     del held, batch, sequence
     assert not any(blocks_in_use(decoder))
+    while checks:  # one pass of the reference serves every history that the longest begins with
+        expected = logits_of(model, longest := max(checks, key=len))
+        for tokens in [each for each in checks if each == longest[: len(each)]]:
+            assert error_of(checks.pop(tokens), expected[len(tokens) - 1]) < 10 * EXACT
 
 
 def test_forks_share_blocks_until_they_write(llama):

@@ -85,13 +85,11 @@ def on_x86(target, folder):
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    def build(target, dtype):
+    def build(target, dtype, ops=OP_NAMES):
         if parse_target(target).arch == "aarch64":
             require("aarch64-linux-gnu-gcc")
         path = tmp_path_factory.mktemp("library") / "kernels.so"
-        return tecore.build(
-            path, ops=OP_NAMES, target=target, dtype=dtype, head_dim=HEAD_DIMS[dtype]
-        )
+        return tecore.build(path, ops=ops, target=target, dtype=dtype, head_dim=HEAD_DIMS[dtype])
 
     return build
 
@@ -169,7 +167,9 @@ def test_the_installed_package_on_arm(library, tmp_path):
         tmp_path / "site",
         source,
     )
-    builds = [library(target, "bfloat16") for target in ("llvm -mattr=+bf16,+i8mm", "neon-dot")]
+    used = "rms_norm linear rotary_embedding attention fused_add_rms_norm_quant quant_linear"
+    ops = [*used.split(), "silu_and_mul"]
+    builds = [library(each, "bfloat16", ops) for each in ("llvm -mattr=+bf16,+i8mm", "neon-dot")]
 
     def layer(cpu):
         command = require("arm-python"), TESTS / "decoder_layer.py", "bfloat16", *builds
