@@ -194,6 +194,7 @@ class PagedBatch:
             oldest = 0 if window is None else max(0, keys - queries - window + 1)
             # Whole blocks behind the window are an engine's to free, so they may hold anything.
             visible[self.slots[-1][oldest // block * block :]] = True
+            row[: oldest // block] = rng.choice(junk, oldest // block)
 
         self.key, self.value = normal(rng, (2, blocks * block, self.kv_heads, dim), dtype)
         self.written = rng.permutation(np.flatnonzero(visible))
