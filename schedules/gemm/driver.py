@@ -39,16 +39,21 @@ def product_of(context: Context) -> Product:
     return GroupedProduct(context) if grouped else PlainProduct(context)
 
 
+def _block_of_rows(context: Context, product: Product, k: Expr) -> tuple[Expr, Expr]:
+    """The bytes from one packed row to the next, and the most tiles of rows in a block."""
+    # An odd count of cache lines keeps the rows of a tile out of each other's cache sets.
+    stride = ir.let((ir.ceil_div(product.row_bytes(k), CACHE_LINE) | 1) * CACHE_LINE)
+    # Each quotient is bound: TVM takes exponential time over divisions within divisions.
+    fitting = ir.let(tirx.min(_MAX_BLOCK_BYTES // stride, context.knob("block_rows")))
+    return stride, ir.let(tirx.max(fitting // product.tile_rows, 1))
+
+
 class Blocks:
     """One thread's buffers, and its loops over blocks of rows and groups of panels."""
 
     def __init__(self, context: Context, product: Product, k: Expr, most_rows: Expr) -> None:
         self._product, self._k, tile_rows = product, k, product.tile_rows
-        # An odd count of cache lines keeps the rows of a tile out of each other's cache sets.
-        self._a_bytes = ir.let((ir.ceil_div(product.row_bytes(k), CACHE_LINE) | 1) * CACHE_LINE)
-        # Each quotient is bound: TVM takes exponential time over divisions within divisions.
-        fitting = ir.let(tirx.min(_MAX_BLOCK_BYTES // self._a_bytes, context.knob("block_rows")))
-        most_tiles = ir.let(tirx.max(fitting // tile_rows, 1))
+        self._a_bytes, most_tiles = _block_of_rows(context, product, k)
         tiles = ir.let(ir.ceil_div(most_rows, tile_rows))
         blocks = ir.let(ir.ceil_div(tiles, most_tiles))
         self._height = ir.let(ir.ceil_div(tiles, blocks) * tile_rows)
@@ -130,7 +135,10 @@ def linear(context: Context) -> None:
         product.check(call, k)
         with ir.when(tirx.any(m == 0, n == 0)):
             ir.finish()
-        grid = Grid(context, product, call.threads, (m, n, k), packing.may_cut_k(call))
+        # Sections meet once for each group of panels, so their rows must be one block.
+        one_block = m <= _block_of_rows(context, product, k)[1] * product.tile_rows
+        may_cut_k = tirx.all(packing.may_cut_k(call), one_block)
+        grid = Grid(context, product, call.threads, (m, n, k), may_cut_k)
         helped = ir.let(ir.select(m > DECODE_ROWS, tirx.min(grid.cells - 1, _NEIGHBOURS), 0))
         # A counter for each cell, whose groups others take, or for each panel, whose sections meet.
         cut, columns = grid.sections > 1, ir.let(grid.panel_count * product.panels.columns)

@@ -25,6 +25,7 @@ LAYERS = {
     count=st.sampled_from([8, 11, 24]),
 )
 @example(seed=0, rows=1, n=100, chunks=199, count=24)
+@example(seed=0, rows=32, n=3, chunks=2200, count=8)  # more than one block of rows
 @example(seed=0, rows=19, n=70, chunks=101, count=24)
 def test_any_grid_gives_the_sums_of_one_thread(kind, seed, rows, n, chunks, count):
     """Other tests hold one thread's sums to float64. Only float32's rounding may differ here."""
