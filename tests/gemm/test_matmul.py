@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import platform
 import subprocess
 import sys
 
@@ -42,7 +43,7 @@ PARTIAL_TILES = [
 PARTIAL_BLOCKS = [
     *((m, 19, k + d) for k in (256, 512, 1024, 2048) for m, d in ((1, 1), (5, -1), (9, 0), (9, 3))),
     *((m, 35, 21) for m in (31, 33, 95, 97, 121, 129, 193, 241, 257, 515)),
-    (259, 70, 2051),
+    (259, 19 if platform.machine() == "aarch64" else 70, 2051),  # over a panel; Arm's are narrow
 ]
 
 

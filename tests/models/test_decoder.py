@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 from processes import python
 from support import threads
-from tiny_models import MODELS, TOKENS, all_logits, error_of, logits_of, open_exact, saved
+from tiny_models import MODELS, SIZES, TOKENS, all_logits, error_of, logits_of, open_exact, saved
 
 import tecore
 from tecore.models import step
+from tecore.models.checkpoints.declared import DeclaredCheckpoint
+from tecore.models.network import Network
 from tecore.models.sequences import BLOCK, UNDO
 
 EXACT = 1e-4  # float32 throughout
@@ -237,3 +239,17 @@ def test_deterministic_logits_depend_on_neither_batch_nor_threads(name, quantize
     alone = logits(1, 0)
     for count, others in (2, 0), (1, 3), (5, 17):
         np.testing.assert_array_equal(logits(count, others), alone)
+
+
+def test_many_threads_share_sums_unless_the_decoder_is_deterministic():
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "dtype": "float32"}
+    checkpoint = DeclaredCheckpoint(SIZES | sizes | {"model_type": "llama"})
+
+    def logits(deterministic, count):
+        decoder = tecore.Decoder.__new__(tecore.Decoder)
+        decoder._start(Network(checkpoint, None), "float32", deterministic)
+        with threads(count):
+            return decoder.extend([decoder.sequence()], [TOKENS[:3]])
+
+    np.testing.assert_array_equal(logits(True, 12), logits(True, 1))
+    assert 0 < error_of(logits(False, 12), logits(False, 1)) < 1e-5

@@ -145,7 +145,9 @@ def test_the_register_tiles_where_amx_would_run(tmp_path):
 def test_arm_ops(target, library):
     for dtype in FLOAT_DTYPES if EVERYTHING else ["bfloat16"]:
         kernels = str(library(target, dtype))
-        op_tests(require("arm-python"), dtype, TECORE_TEST_LIBRARY=kernels, TECORE_DISABLE_JIT="1")
+        alone = {"TECORE_TEST_LIBRARY": kernels, "TECORE_DISABLE_JIT": "1"}
+        # Under qemu, rewriting the assertions of the tests and of hypothesis takes 20 s.
+        op_tests(require("arm-python"), dtype, "--assert=plain", **alone)
 
 
 @pytest.mark.emulated
