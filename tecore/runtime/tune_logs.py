@@ -87,7 +87,7 @@ def ranked(
 
     # How a few threads best share the work says little about many.
     alike = (r for r in shipped_records() if r.cpu == model and threads <= 4 * r.threads)
-    return best_first(own) + best_first(alike)
+    return best_first(own) + best_first(r for r in alike if not unmet(r))
 
 
 def _listed() -> str:

@@ -54,13 +54,11 @@ class Search:
     @property
     def settled(self) -> bool:
         """Whether every single change to the best config has been tried."""
-        return not any(map(self._is_new, self._hints)) and not any(
-            map(self._open_moves, (True, False))
-        )
+        hinted = any(map(self._is_new, self._hints))
+        return not (hinted or self._open_moves(live=True) or self._open_moves(live=False))
 
     def propose(self, count: int, live: bool) -> list[Config]:
-        """Up to `count` legal configs that have not been tried, after any hints by moves of live
-        knobs or of the others. None means that none is left."""
+        """Up to `count` new, legal configs: any hints, then moves of the `live` kind of knob."""
         batch: list[Config] = []
         for change in self._changes(live):
             if self._is_new(change):

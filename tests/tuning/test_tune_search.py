@@ -169,7 +169,7 @@ def test_wide_matmuls_of_one_depth_are_timed_on_the_same_arrays():
     assert len(tasks.merged([wide, wider], lambda task: task.record)) == 2
 
 
-def test_shipped_records_stay_with_their_cpu_and_near_their_thread_count():
+def test_shipped_records_need_their_cpu_their_heads_and_about_their_threads():
     for record in tune_logs.shipped_records():
         machines = (record.cpu, 4), (record.cpu, 5), ("AMD EPYC (family 26, model 2)", 1)
         used = [
@@ -177,6 +177,8 @@ def test_shipped_records_stay_with_their_cpu_and_near_their_thread_count():
             for cpu, times in machines
         ]
         assert used == [True, False, False]
+        other_heads = record.spec.hinted(heads=7, kv_heads=7)
+        assert not tune_logs.ranked([], other_heads, record.target, record.cpu, record.threads)
 
 
 def test_a_record_that_serves_decoder_and_the_single_ops_counts_for_both():
