@@ -83,7 +83,9 @@ class MatrixTiles:
         panel_bytes = self.room.panel_bytes
         trips, pairs = ir.let(self.steps // SIDE), ir.let(ir.ceil_div(rows, 2 * SIDE))
         alone, some = ir.let(pairs == 1), tirx.max(trips, 1)  # K = 0 still has to write zeros
-        even = ir.ceil_div(some, ir.ceil_div(some, self.block_trips))
+        # Another block stores and loads every result, so one may run over by up to a quarter.
+        blocks = tirx.max((some + self.block_trips * 3 // 4) // self.block_trips, 1)
+        even = ir.ceil_div(some, ir.let(blocks))
         block = ir.let(ir.select(alone, some, even))
         near = ir.let(ir.select(rows > SIDE, panel_bytes, self.ahead_bytes))
         share = ir.let(ir.ceil_div(trip_bytes // CACHE_LINE, tirx.min(pairs, _FETCHING_PAIRS)))
