@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from tecore.api import dispatch
 from tecore.api.grouped import GroupedLinear
 from tecore.api.layers import PICKLE_VERSION, Layer, Linear, QuantLinear, check_version, layer_specs
+from tecore.api.mixing import NAMES, Product, mix, stages
 from tecore.api.paged import integer
 from tecore.catalog.experts import GATES, MAX_EXPERTS
 from tecore.catalog.spec import Spec
@@ -19,20 +17,13 @@ from tecore.runtime import arrays
 from tecore.runtime.arrays import Array
 from tecore.runtime.kernel import KernelInfo
 
-SCRATCH_BYTES = 64 << 20  # for the results between the stages; more tokens go in parts
-NAMES = {"input": "x", "ids": "topk_ids", "weights": "topk_weights"}
-
 _ROUTE = dispatch.ByDtype("route", 2, "logits")
-_COMBINE = dispatch.ByDtype("combine_experts", 0, "out", **NAMES)
 _LAYERS: dict[str | None, Callable[..., Layer]] = {
     None: partial(Linear, backend="te"),
     "int8": partial(QuantLinear, backend="te"),
     "int4": partial(GroupedLinear, bits=4),
     "int8-grouped": partial(GroupedLinear, bits=8),
 }
-_scratch = threading.local()
-
-Product = Callable[[Array, Array, Array], None]  # out, input, ids
 
 
 def route(
@@ -185,7 +176,7 @@ class Experts:
         residual: Array | None = None,
     ) -> None:
         """Three plain kernel calls, for a Program, given room for each pair's float32 results."""
-        _stages(
+        stages(
             out, x, weights, ids, self._products(arrays.dtype_of(x, "x")), inner, outer, residual
         )
 
@@ -209,98 +200,20 @@ def expert_specs(
 
 def stacked(
     w13: Array, w2: Array, w13_bias: Array | None, w2_bias: Array | None
-) -> tuple[np.ndarray, np.ndarray, list[np.ndarray | None]]:
+) -> tuple[Array, Array, list[Array | None]]:
     """The weights, checked against each other, and their biases as vectors."""
-    up, down = arrays.as_numpy(w13, "w13"), arrays.as_numpy(w2, "w2")
-    if up.ndim != 3 or up.shape[1] % 2 or not 0 < len(up) <= MAX_EXPERTS:
+    up, down = arrays.sliceable(w13, "w13"), arrays.sliceable(w2, "w2")
+    first, second = tuple(up.shape), tuple(down.shape)
+    if len(first) != 3 or first[1] % 2 or not 0 < first[0] <= MAX_EXPERTS:
         raise ValueError(
-            f"w13 has shape {up.shape}; wanted [E, 2I, H], with 1 to {MAX_EXPERTS} experts"
+            f"w13 has shape {first}; wanted [E, 2I, H], with 1 to {MAX_EXPERTS} experts"
         )
-    if down.shape != (wanted := (len(up), up.shape[2], up.shape[1] // 2)):
-        raise ValueError(f"w2 has shape {down.shape}; wanted {wanted}, [E, H, I], to match w13")
-    biases: list[np.ndarray | None] = []
-    for name, given, weight in ("w13_bias", w13_bias, up), ("w2_bias", w2_bias, down):
-        bias = None if given is None else arrays.as_numpy(given, name)
-        if bias is not None and bias.shape != weight.shape[:2]:
-            raise ValueError(f"{name} has shape {bias.shape}; wanted {weight.shape[:2]}")
+    if second != (wanted := (first[0], first[2], first[1] // 2)):
+        raise ValueError(f"w2 has shape {second}; wanted {wanted}, [E, H, I], to match w13")
+    biases: list[Array | None] = []
+    for name, given, shape in ("w13_bias", w13_bias, first[:2]), ("w2_bias", w2_bias, second[:2]):
+        bias = None if given is None else arrays.sliceable(given, name)
+        if bias is not None and bias.shape != shape:
+            raise ValueError(f"{name} has shape {tuple(bias.shape)}; wanted {shape}")
         biases.append(None if bias is None else bias.reshape(-1))
     return up, down, biases
-
-
-def mix(
-    out: Array,
-    x: Array,
-    weights: Array | None,
-    ids: Array,
-    products: tuple[Product, Product],
-    sizes: tuple[int, int, int],
-) -> None:
-    """Run the experts on as many tokens at a time as the scratch holds. `sizes` is E, H, I."""
-    (count, hidden, width), rows = sizes, arrays.as_numpy(x, "x")
-    result, chosen = arrays.as_numpy(out, "out", written=True), arrays.as_numpy(ids, "topk_ids")
-    shares = None if weights is None else arrays.as_numpy(weights, "topk_weights")
-    _check_call(result, rows, shares, chosen, count, hidden)
-    k = chosen.shape[1]
-    step = max(1, SCRATCH_BYTES // max(4 * k * (2 * width + hidden), 1))
-    step = -(-len(rows) // max(1, -(-len(rows) // step))) or 1
-    for first in range(0, len(rows), step):
-        part = slice(first, first + step)
-        pairs = len(rows[part]) * k
-        room = _room(pairs * (2 * width + hidden))
-        inner = room[: pairs * 2 * width].reshape(pairs, 2 * width)
-        outer = room[inner.size :].reshape(pairs, hidden)
-        own = None if shares is None else shares[part]
-        _stages(result[part], rows[part], own, chosen[part], products, inner, outer, None)
-
-
-def _check_call(
-    out: np.ndarray,
-    x: np.ndarray,
-    weights: np.ndarray | None,
-    ids: np.ndarray,
-    count: int,
-    hidden: int,
-) -> None:
-    """The kernels check each part, but only once the parts before it have been written."""
-    if x.ndim != 2 or x.shape[1] != hidden:
-        raise ValueError(f"x has shape {x.shape}; wanted [tokens, {hidden}]")
-    if ids.ndim != 2 or len(ids) != len(x):
-        raise ValueError(f"topk_ids has shape {ids.shape}; wanted [{len(x)}, k]")
-    for name, array, shape, dtype in [
-        ("out", out, x.shape, x.dtype),
-        ("topk_ids", ids, ids.shape, np.dtype(np.int32)),
-        ("topk_weights", weights, ids.shape, np.dtype(np.float32)),
-    ]:
-        if array is not None and array.dtype != dtype:
-            raise TypeError(f"{name} has dtype {array.dtype}; wanted {dtype}")
-        if array is not None and array.shape != shape:
-            raise ValueError(f"{name} has shape {array.shape}; wanted {shape}")
-    if ids.view(np.uint32).max(initial=0) >= count:
-        token, nth = np.argwhere(ids.view(np.uint32) >= count)[0]
-        raise ValueError(f"topk_ids[{token}, {nth}] is {ids[token, nth]}; wanted 0 to {count - 1}")
-    in_place = (out.ctypes.data, out.strides) == (x.ctypes.data, x.strides)
-    for name, array in ("x", None if in_place else x), ("topk_ids", ids), ("topk_weights", weights):
-        if array is not None and np.may_share_memory(out, array) and np.shares_memory(out, array):
-            raise ValueError(f"out overlaps {name} in memory; wanted separate arrays")
-
-
-def _room(floats: int) -> np.ndarray:
-    """This thread's scratch memory. Fresh pages for each call would cost more than the sum does."""
-    if len(getattr(_scratch, "floats", ())) < max(floats, 1):
-        _scratch.floats = arrays.aligned_zeros((max(floats, 1),), "float32")
-    return _scratch.floats[:floats]
-
-
-def _stages(
-    out: Array,
-    x: Array,
-    weights: Array | None,
-    ids: Array,
-    products: tuple[Product, Product],
-    inner: Array,
-    outer: Array,
-    residual: Any,
-) -> None:
-    products[0](inner, x, ids)
-    products[1](outer, inner, ids)
-    _COMBINE[out.dtype](out, outer, weights, residual)

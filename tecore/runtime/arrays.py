@@ -55,6 +55,12 @@ def as_numpy(value: Array, name: str, written: bool = False) -> np.ndarray:
     return dlpack.to_numpy(value, name, written)
 
 
+def sliceable(value: Array, name: str, written: bool = False) -> Array:
+    """A dense torch tensor as it is, and any other array as NumPy's view of it."""
+    is_dense = is_torch(value) and value.is_cpu and not (value.is_nested or value.is_sparse)
+    return value if is_dense else as_numpy(value, name, written)
+
+
 def dtype_name(dtype: Any) -> str:
     """The name of a NumPy or torch dtype, of a NumPy scalar type, or of a name."""
     try:

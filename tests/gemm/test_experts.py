@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import BF16, F32, Arena, normal, seeds, sizes, threads
 
 import tecore
-from tecore.api import experts as api
+from tecore.api import mixing
 from tecore.api.vllm.moe import cpu_fused_moe, prepack_moe_weight
 from tecore.reference import experts as reference
 
@@ -51,7 +51,7 @@ def test_a_token_has_the_same_bits_in_any_batch_and_in_parts(rng, monkeypatch):
     with threads(3):
         whole = experts(x, weights, ids)
     np.testing.assert_array_equal(experts(x[7:8], weights[7:8], ids[7:8]), whole[7:8])
-    monkeypatch.setattr(api, "SCRATCH_BYTES", 50_000)
+    monkeypatch.setattr(mixing, "SCRATCH_BYTES", 50_000)
     np.testing.assert_array_equal(
         pickle.loads(pickle.dumps(experts))(x, weights, ids, out=x), whole
     )
@@ -107,7 +107,28 @@ def test_with_the_signatures_of_vllm(dtype, tokens, skip, rng):
     assert_near(out, reference.mixture(x, w13, w2, biases, used, ids, "gelu"), 0.005)
 
 
-def test_bad_calls_write_nothing(rng):
+def test_torch_tensors_whole_and_in_parts(rng, monkeypatch):
+    torch = pytest.importorskip("torch")
+    given = weights_of(rng, 3, 16, 8, F32)
+    x, routing = normal(rng, (9, 16), F32), routing_of(rng, 9, 3, 2)
+    wanted = tecore.Experts(*given)(x, *routing)
+    experts = tecore.Experts(*(torch.nn.Parameter(torch.tensor(each)) for each in given))
+    x, weights, ids = map(torch.tensor, (x, *routing))
+    for scratch in mixing.SCRATCH_BYTES, 600:
+        monkeypatch.setattr(mixing, "SCRATCH_BYTES", scratch)
+        room = torch.zeros(10, 16)
+        with pytest.raises(ValueError, match="out overlaps x"):
+            experts(room[1:], weights, ids, out=room[:9])
+        with pytest.raises(ValueError, match=r"topk_ids\[8, 0\] is 3"):
+            experts(x, weights, ids.index_fill(0, torch.tensor(8), 3), out=room[:9])
+        assert not room.any() and not room._version
+        np.testing.assert_array_equal(experts(x, weights, ids, out=room[:9]), wanted)
+        assert room._version  # so autograd knows that it changed
+
+
+@pytest.mark.parametrize("scratch", [1 << 20, 300])
+def test_bad_calls_write_nothing(scratch, rng, monkeypatch):
+    monkeypatch.setattr(mixing, "SCRATCH_BYTES", scratch)
     w13, w2, _, _ = weights_of(rng, 3, 16, 8, F32)
     experts, x, out = tecore.Experts(w13, w2), np.ones((4, 16), F32), np.zeros((4, 16), F32)
     weights, ids = routing_of(rng, 4, 3, 2)
