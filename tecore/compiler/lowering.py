@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import tempfile
-import threading
 import zlib
 from pathlib import Path
 from typing import Any
@@ -19,14 +18,6 @@ from tecore.compiler.request import TVM_FFI_VERSION, TVM_VERSION, CompileError, 
 from tecore.ir.entry import Operand
 from tecore.schedules import Context, build, space_of
 from tecore.targets import Target
-
-# TVM always emits debug information, which the linker strips. Following each variable through the
-# registers would take an eighth of code generation.
-_UNTRACKED_VARIABLES = [
-    "-live-debug-variables:bool=0",
-    "-livedebugvalues-input-bb-limit:uint=0",
-    "-livedebugvalues-input-dbg-value-limit:uint=0",
-]
 
 
 @functools.cache
@@ -89,9 +80,7 @@ def _describe(parameter: Any) -> dict[str, Any]:
 def generate_code(module: ir.Module, target: Target) -> Any:
     """An LLVM module. The schedules leave nothing for TVM's usual pipeline to do, and some of its
     passes (32-bit indices, bfloat16 widening) would do harm."""
-    # LLVM's options are global, and TVM refuses to set them for two compiles at once.
-    options = {"cl-opt": _UNTRACKED_VARIABLES} if threading.active_count() == 1 else {}
-    machine = tvm.target.Target(target.llvm | options)
+    machine = tvm.target.Target(target.llvm)
     functions = {name: body.with_attr("target", machine) for name, body in module.functions.items()}
     lowered = tirx.transform.LowerIntrin()(tvm.IRModule(functions))
     return tvm.get_global_func("target.build.llvm")(lowered, machine)
