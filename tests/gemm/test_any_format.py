@@ -12,6 +12,7 @@ from support import BF16, F16, F32, Arena, normal, seeds, sizes, threads
 
 import tecore
 from tecore.reference import experts as reference
+from tecore.reference.grouped import grouped_linear
 
 teams = st.sampled_from([1, 2, 3, 9])
 each_kind = pytest.mark.parametrize("kind", KINDS if os.environ.get("TECORE_STRESS") else ["Q4_K"])
@@ -51,7 +52,9 @@ def test_codes_in_any_order(bits, group, scale_dtype, seed, m, n, k, reordered, 
         layer = pickle.loads(pickle.dumps(layer))
         layer._weights.allow_any_order()
         layer(x, out=out)
-    check_product(out, x[:, order] if reordered else x, weight)
+    # Codes and zero points are summed apart, so each sum may be as large as the range allows.
+    reach = 2**bits * np.abs(scales.astype(np.float64)).repeat(size, 1)
+    grouped_linear(x[:, order] if reordered else x, weight + reach, -reach, None).check(out)
     arena.verify()
 
 
