@@ -172,7 +172,7 @@ def instrument():
     def attend(schedule, groups, *_):
         keys = (groups.stop - groups.start) * GROUP
         report(ITEM)
-        count((schedule.item.rows + plan.KEY_COST) * keys * 2 * schedule.pages.head_dim)
+        count((schedule.traced_rows + plan.KEY_COST) * keys * 2 * schedule.pages.head_dim)
 
     def run_slice(self, *arguments, real=routed._Routed._run_slice):
         report(ITEM)
@@ -191,6 +191,7 @@ def instrument():
     forms.FloatForm.prologue = forms.FloatForm.epilogue = nothing
     grouped.Activations.quantise = nothing
     driver._NEIGHBOURS = 0
+    after(item.ItemSchedule, "open", lambda self, opened: setattr(self, "traced_rows", opened.rows))
     after(RowSchedule, "_sweep", lambda self, *_, **__: count(self.length * ELEMENT))
     pool.run = lambda module, name, *args: getattr(importlib.import_module(module), name)(*args)
 
