@@ -11,12 +11,13 @@ import torch
 from tecore.api.layers import Layer
 from tecore.models.checkpoints.base import check_shape, missing
 from tecore.models.checkpoints.safetensors_files import FLOATS
-from tecore.models.checkpoints.schemes import read_scheme
+from tecore.models.checkpoints.schemes import Mxfp4, read_scheme
 from tecore.models.fields import Fields
 from tecore.runtime.arrays import as_numpy, dtype_name
 
 _MODULE = "layer"
-_TYPES = {"int8": "I8", "int32": "I32", "int64": "I64"} | {v: k for k, v in FLOATS.items()}
+_TYPES = {"uint8": "U8", "int8": "I8", "int32": "I32", "int64": "I64"}
+_TYPES |= {dtype: name for name, dtype in FLOATS.items()}
 
 
 class _Loaded:
@@ -50,6 +51,14 @@ def quantised_layer(
     if matrix is None:
         raise ValueError("it holds no quantised weights")
     matrix.form.format(k)
+    return matrix.form.layer(matrix.read())
+
+
+def mxfp4_layer(blocks: torch.Tensor, scales: torch.Tensor) -> Layer:
+    """All experts' rows, from `blocks` [E, N, K / 32, 16] and `scales` [E, N, K / 32]."""
+    loaded: Any = _Loaded({"w_blocks": blocks, "w_scales": scales})
+    count, n, groups = scales.shape
+    matrix = Mxfp4().stacked(loaded, f"{_MODULE}.w", count, n, 32 * groups)
     return matrix.form.layer(matrix.read())
 
 

@@ -1,9 +1,11 @@
 """The plugin under real vLLM servers. Run by `make test-vllm`; a plain pytest skips this name."""
 
+import json
 import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -125,6 +127,7 @@ def test_a_block_size_over_the_limit_is_left_to_vllm(tmp_path):
 def in_python(script, **variables):
     done = subprocess.run(
         [sys.executable, "-c", script],
+        cwd=Path(__file__).parent,
         env=os.environ | SETTINGS | {"TECORE_VLLM": "1"} | variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -134,6 +137,29 @@ def in_python(script, **variables):
     )
     assert done.returncode == 0, done.stdout[-6000:]
     return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("form", "workers", "stored"),
+    [
+        ("compressed-tensors", 2, "int4g32_bf16"),
+        ("awq", 1, "int4g32_bf16z"),
+        ("gptq", 1, "int4g32_bf16"),
+        ("w8a8", 1, "int8"),
+        ("mxfp4", 1, "MXFP4"),
+    ],
+)
+def test_quantised_experts(form, workers, stored, tmp_path):
+    model, floats = save_tiny_mixture(tmp_path, MODEL, form)
+    first, *_, last = 2 * sorted(os.sched_getaffinity(0))
+    output = in_python(
+        f"import engines; engines.greedy_offline({model!r}, {PROMPTS!r}, 8, {workers})",
+        VLLM_CPU_OMP_THREADS_BIND=f"{first}|{last}" if workers == 2 else f"{first}-{last}",
+    )
+    assert f": {stored} experts" in output
+    assert " and left 0" in output
+    found = json.loads(re.search("^found (.*)", output, re.MULTILINE)[1])
+    assert_same_but_for_near_ties(found, greedy_in_transformers(floats, MODEL, PROMPTS, 8))
 
 
 def test_another_version_keeps_its_own_kernels():

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import requests
 
 SETTINGS = {
@@ -90,7 +90,6 @@ def serve(model, log, *arguments, plugin, **variables):
             env={"VLLM_CPU_OMP_THREADS_BIND": cores} | os.environ | variables,
             stdout=output,
             stderr=subprocess.STDOUT,
-            start_new_session=True,
         )
     try:
         deadline = time.monotonic() + START_SECONDS
@@ -99,11 +98,13 @@ def serve(model, log, *arguments, plugin, **variables):
             time.sleep(0.5)
         yield Server(f"http://127.0.0.1:{port}", log)
     finally:
+        workers = psutil.Process(process.pid).children(True) if process.poll() is None else []
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(20)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # its own group: the engine and the workers
+        for each in process, *workers:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()
 
 
 def save_tiny_w8a8(folder, tokenizer):
@@ -164,7 +165,6 @@ def save_tiny_4_bit(folder, tokenizer, form):
     float model of the same weights."""
     import torch
     import transformers
-    from safetensors.torch import save_file
 
     import tecore.torch
 
@@ -187,31 +187,54 @@ def save_tiny_4_bit(folder, tokenizer, form):
         tecore.torch.restore(model)
         return str(folder), model
 
-    def words(codes, order):
+    tensors = {}
+    for name, weight in model.named_parameters():
+        is_linear = name.endswith("_proj.weight")
+        tensors |= random_codes(name, weight, form) if is_linear else {name: weight.bfloat16()}
+    save(folder, config, tensors, form)
+    return str(folder), model
+
+
+def random_codes(name, weight, form):
+    """A matrix's tensors in that form. `weight` is overwritten with what they stand for."""
+    import torch
+
+    def words(codes):
         nibbles = codes.unflatten(-1, (-1, 8))[..., order].long()
         return (nibbles << 4 * torch.arange(8)).sum(-1).int().contiguous()
 
-    tensors, awq = {}, form == "awq"
+    (n, k), layer, awq = weight.shape, name.removesuffix(".weight"), form == "awq"
+    if form == "w8a8":
+        codes, scales = torch.randint(-127, 128, (n, k)).char(), (1 + torch.rand(n, 1)) / 1500
+        weight.copy_(codes * scales)
+        return {name: codes, f"{layer}.weight_scale": scales}
     order = [0, 2, 4, 6, 1, 3, 5, 7] if awq else list(range(8))
-    for name, weight in model.named_parameters():
-        if not (layer := name.removesuffix(".weight")).endswith("_proj"):
-            tensors[name] = weight.bfloat16()
-            continue
-        n, k = weight.shape
-        codes, scales = torch.randint(16, (k, n)), (0.01 + torch.rand(k // 32, n) / 50).bfloat16()
-        zeros = torch.randint(6, 10, scales.shape) if awq else torch.full(scales.shape, 8)
-        weight.copy_(
-            ((codes.view(-1, 32, n) - zeros[:, None]) * scales[:, None].float()).view(k, n).T
-        )
-        packed = words(codes, order) if awq else words(codes.T, order).T.contiguous()
-        tensors[f"{layer}.qweight"], tensors[f"{layer}.scales"] = packed, scales
-        tensors[f"{layer}.qzeros"] = words(zeros if awq else zeros - 1, order)
-    options = {"zero_point": True, "version": "gemm"} if awq else {"sym": True, "desc_act": False}
-    quantization = {"quant_method": form, "bits": 4, "group_size": 32, **options}
+    codes, scales = torch.randint(16, (k, n)), (0.01 + torch.rand(k // 32, n) / 50).bfloat16()
+    zeros = torch.randint(6, 10, scales.shape) if awq else torch.full(scales.shape, 8)
+    weight.copy_(((codes.view(-1, 32, n) - zeros[:, None]) * scales[:, None].float()).view(k, n).T)
+    return {
+        f"{layer}.qweight": words(codes) if awq else words(codes.T).T.contiguous(),
+        f"{layer}.scales": scales,
+        f"{layer}.qzeros": words(zeros if awq else zeros - 1),
+    }
+
+
+def save(folder, config, tensors, form):
+    from safetensors.torch import save_file
+
+    int8 = {"num_bits": 8, "type": "int", "symmetric": True}
+    w8a8 = {"targets": ["Linear"], "weights": int8 | {"strategy": "channel"}}
+    w8a8["input_activations"] = int8 | {"strategy": "token", "dynamic": True}
+    quantization = {"quant_method": form} | {
+        "awq": {"bits": 4, "group_size": 32, "zero_point": True, "version": "gemm"},
+        "gptq": {"bits": 4, "group_size": 32, "sym": True, "desc_act": False},
+        "w8a8": {"quant_method": "compressed-tensors", "format": "int-quantized"}
+        | {"ignore": ["lm_head", "re:.*mlp.gate$"], "config_groups": {"all": w8a8}},
+        "mxfp4": {},
+    }[form]
     save_file(tensors, folder / "model.safetensors")
     settings = config.to_dict() | {"quantization_config": quantization}
     (folder / "config.json").write_text(json.dumps(settings))
-    return str(folder), model
 
 
 def greedy_in_transformers(model, tokenizer, prompts, tokens):
@@ -232,19 +255,76 @@ def greedy_in_transformers(model, tokenizer, prompts, tokens):
     return [list(one(prompt)) for prompt in prompts]
 
 
-def save_tiny_mixture(folder, tokenizer):
-    """A random Qwen3-MoE. Every token takes all its experts, so no near tie decides a route."""
+def save_tiny_mixture(folder, tokenizer, form="float"):
+    """A random Qwen3-MoE, or gpt-oss for MXFP4. Every token takes all its experts, so no near tie
+    decides a route. Returns its path, and a float model of the same weights."""
     import torch
     import transformers
+
+    import tecore.torch
 
     torch.manual_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer)
     tokenizer.save_pretrained(folder)
-    config = transformers.Qwen3MoeConfig(
-        **{"vocab_size": len(tokenizer), "hidden_size": 128, "moe_intermediate_size": 96}
+    config = transformers.AutoConfig.for_model(
+        "gpt_oss" if form == "mxfp4" else "qwen3_moe",
+        **{"vocab_size": len(tokenizer), "hidden_size": 128, "moe_intermediate_size": 128}
         | {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
-        | {"num_experts": 4, "num_experts_per_tok": 4, "head_dim": 64, "initializer_range": 0.08}
+        | {"num_local_experts": 4, "num_experts_per_tok": 4, "intermediate_size": 128}
+        | {"head_dim": 64, "initializer_range": 0.08},
     )
-    model = transformers.Qwen3MoeForCausalLM(config).eval()
-    model.save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    config.architectures = [type(model).__name__]
+    if form in ("float", "compressed-tensors"):
+        if form != "float":
+            tecore.torch.accelerate(model, "int4", skip="model.norm")
+        model.save_pretrained(folder)
+        tecore.torch.restore(model)
+        return str(folder), model
+    tensors = {}
+    for name, weight in model.named_parameters():
+        stem, _, last = name.rpartition(".")
+        if weight.ndim == 3 and form == "mxfp4":
+            tensors |= random_mxfp4(name, weight)
+        elif weight.ndim == 3:
+            roles = last.split("_")[:-1]
+            for number, expert in enumerate(weight):
+                for role, part in zip(roles, expert.chunk(len(roles)), strict=True):
+                    tensors |= random_codes(f"{stem}.{number}.{role}_proj.weight", part, form)
+        elif name.endswith("_proj.weight") and form != "mxfp4":
+            tensors |= random_codes(name, weight, form)
+        else:
+            tensors[name] = (weight.normal_(0, 0.3) if "bias" in last else weight).bfloat16()
+    save(folder, config, tensors, form)
     return str(folder), model
+
+
+def random_mxfp4(name, weight):
+    """As `random_codes`, for gpt-oss's [experts, K, N]."""
+    import torch
+
+    count, k, n = weight.shape
+    codes = torch.randint(16, (count, n, k // 32, 32))
+    exponents = torch.randint(121, 123, codes.shape[:-1])
+    levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values = torch.cat([levels, -levels])[codes] * 2.0 ** (exponents[..., None] - 127)
+    weight.copy_(values.flatten(2).mT)
+    blocks = codes[..., ::2] | codes[..., 1::2] << 4
+    return {f"{name}_blocks": blocks.byte(), f"{name}_scales": exponents.byte()}
+
+
+def greedy_offline(model, prompts, tokens, workers):
+    """Prints what `Server.greedy` gives. A server for gpt-oss would download a vocabulary."""
+    from vllm import LLM, SamplingParams
+
+    options = {"max_model_len": 1024, "max_num_batched_tokens": 256, "max_num_seqs": 8}
+    llm = LLM(model, dtype="bfloat16", enforce_eager=True, tensor_parallel_size=workers, **options)
+    sampling = SamplingParams(temperature=0, max_tokens=tokens, logprobs=5, ignore_eos=True)
+    found = [
+        [
+            (f"token_id:{token}", {f"token_id:{k}": each.logprob for k, each in likeliest.items()})
+            for token, likeliest in zip(text.token_ids, text.logprobs, strict=True)
+        ]
+        for (text,) in (each.outputs for each in llm.generate(prompts, sampling, use_tqdm=False))
+    ]
+    print(f"\nfound {json.dumps(found)}")
