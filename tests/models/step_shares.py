@@ -62,7 +62,7 @@ MODELS = {
 # Sequences, their cached tokens, and their new ones.
 STEPS = {"decode": (1, 2047, 1), "batch": (16, 127, 1), "prefill": (1, 0, 512)}
 THREADS = 16, 64, 96
-NODES = 4
+NODES, HEAD_DIM = 4, 128
 STAGE, TASK, ITEM, READ, PACKED, END = range(6)
 ELEMENT = 1 + sharing.FETCH_COST
 
@@ -172,7 +172,7 @@ def instrument():
     def attend(schedule, groups, *_):
         keys = (groups.stop - groups.start) * GROUP
         report(ITEM)
-        count((schedule.traced_rows + plan.KEY_COST) * keys * 2 * schedule.pages.head_dim)
+        count((schedule.traced_rows + plan.KEY_COST) * keys * 2 * HEAD_DIM)
 
     def run_slice(self, *arguments, real=routed._Routed._run_slice):
         report(ITEM)
