@@ -7,7 +7,7 @@ import pickle
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support import (
     BF16,
@@ -91,7 +91,6 @@ def check(batch, cache, out, **features):
 
 
 @each()
-@settings(max_examples=25)
 @given(
     seeds,
     st.lists(st.tuples(st.just(1) | sizes(36), st.just(0) | sizes(600)), min_size=1, max_size=3),
