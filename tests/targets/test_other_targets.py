@@ -234,7 +234,13 @@ def test_each_instruction_matches_its_description(target, expected, tmp_path):
     )
 
 
-@pytest.mark.parametrize("target", ALL_TARGETS, ids=str)
+# The rest differ from these only in matmul instructions.
+BASES = ["generic-x86", "avx2", "avx512", "avx512-bf16", "neon", "neon-bf16-i8mm"]
+
+
+@pytest.mark.parametrize(
+    "target", ALL_TARGETS if EVERYTHING else list(map(parse_target, BASES)), ids=str
+)
 def test_libraries_need_only_libc(target, tmp_path):
     if target.arch == "aarch64":
         require("aarch64-linux-gnu-gcc")
