@@ -70,6 +70,24 @@ def pytest_collection_modifyitems(items):
         items[:] = filter(wanted, items)
 
 
+def _required_in_ci(report):
+    """In CI a missing package is a failure. The emulated Python has only what tecore needs."""
+    missing = report.skipped and "could not import" in str(report.longrepr)
+    if missing and os.environ.get("CI") and not _library:
+        report.outcome, report.longrepr = "failed", report.longrepr[-1]
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _required_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _required_in_ci((yield))
+
+
 @pytest.fixture(autouse=True)
 def _guard_own_buffers(request, monkeypatch):
     """In a property, packed weights, caches and a step's buffers end at a guard page too."""

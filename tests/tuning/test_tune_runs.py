@@ -247,7 +247,7 @@ state.thread.join()
 def serve():
     """Starts a server or a tracker on loopback, and returns its port and a way to kill it."""
     for module in "cloudpickle", "psutil", "tornado":
-        pytest.importorskip(module, reason="needs tecore[rpc]")
+        pytest.importorskip(module)
     started = []
 
     def kill(process):
