@@ -69,6 +69,9 @@ def test_quantised_experts_save_for_everyone(family, quantize, form, error, tmp_
     assert form in report.swapped[EXPERTS]
     assert 1e-4 < distance(fast, original) < error
     assert 1e-4 < distance(fast, original, output_hidden_states=True) < error
+    other = pair(family, quantize)[1]
+    other.load_state_dict(fast.state_dict())  # which must not quantise them again
+    assert len({each.get_submodule(EXPERTS).down_proj._store.layer for each in (fast, other)}) == 1
     fast.save_pretrained(tmp_path)
     has_codes = family != "gpt_oss"  # the format has no form for its stacks
     assert (

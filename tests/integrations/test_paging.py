@@ -121,6 +121,9 @@ def test_a_cache_that_stays_in_float_is_reported_or_refused():
     assert "stays in float" in report.left["model.layers.0.self_attn"]
     fast.generate(**batch(9), max_new_tokens=2, cache_implementation="static")
     assert "not int8, since it was given a Static" in report.fallbacks.popitem()[1]
+    report.fallbacks.clear()
+    torch.compile(fast, backend="eager", fullgraph=True)(**batch(9))
+    assert "torch.compile" in report.fallbacks["model.layers.1.self_attn.cache"]
     model = tiny()
     with pytest.raises(ValueError, match=r"runs none of this model's attention.*is skipped"):
         accelerate(model, kv_dtype="int8", skip="self_attn")

@@ -118,6 +118,8 @@ class CachedForward:
     note: Note
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self.kv_dtype != "auto" and module.config._attn_implementation != NAME:
+            self.stays_in_float("torch.compile or another implementation runs its attention")
         if torch.compiler.is_compiling():
             return type(module).forward(module, *args, **kwargs)
         cache = next((each for each in (*kwargs.values(), *args) if isinstance(each, Cache)), None)

@@ -301,9 +301,16 @@ def _embedding(weight: Any, ids: torch.Tensor, *_: Any, **__: Any) -> Any:
     return _rows(weight._store, ids)
 
 
+def _is_all(tensor: Any) -> bool:
+    """Whether it is a packed matrix, or a stack of them, as that was stored."""
+    if not isinstance(tensor, PackedWeight):
+        return False
+    return tensor.shape == tensor._whole and tensor.is_contiguous()
+
+
 def _copy(target: Any, source: Any, *_: Any) -> Any:
     """Between packed matrices of one kind nothing is unpacked, so nothing is quantised twice."""
-    if not (is_whole(target) and is_whole(source)):
+    if not (_is_all(target) and _is_all(source)):
         return NotImplemented
     kinds = [(each.shape, each.dtype, each._store.recipe) for each in (target, source)]
     if kinds[0] != kinds[1] or (layer := source._store.settled()) is None:
