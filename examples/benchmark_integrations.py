@@ -1,9 +1,13 @@
 """Time transformers or vLLM with and without tecore, one after the other.
 
     python examples/benchmark_integrations.py transformers
+    python examples/benchmark_integrations.py generate --tokens 128
+    python examples/benchmark_integrations.py encoder --dtype float32 --tokens 128
     .venv-vllm/bin/python examples/benchmark_integrations.py vllm
 
 The text is Python's own language reference, from pydoc. Each variant runs in a fresh process.
+`generate` compares transformers' `generate` on tecore with `Decoder`. `encoder` embeds a batch, and
+its plain variant is always float32.
 """
 
 import argparse
@@ -16,6 +20,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pydoc_data.topics import topics
 
 BATCH = 16
+ENCODED = 29  # texts in a batch
+DECODER, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 VLLM_SETTINGS = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -52,6 +58,8 @@ def measure_transformers(variant, options):
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
     if variant != "plain":
         tecore.torch.accelerate(model, "int8" if variant == "tecore-int8" else None)
+    if options.hooks:  # which keep it off Decoder's step
+        model.get_input_embeddings().register_forward_hook(lambda *_: None)
     texts = torch.tensor(token_ids(options.model)[: 2 * options.tokens]).view(2, 1, -1)
     loss = sum(model(ids, labels=ids).loss.item() for ids in texts) / len(texts)
     prompt, cache = texts[0], DynamicCache(config=model.config)
@@ -71,6 +79,47 @@ def measure_transformers(variant, options):
 
     rates = best_rates({"prefill": prefill, "decode": decode}, options.repeats)
     return rates | {"perplexity": math.exp(loss)}
+
+
+def measure_generate(variant, options):
+    if variant == "tecore":
+        return measure_transformers(variant, options)
+    import tecore
+
+    decoder = tecore.Decoder(options.model)
+    sequence = decoder.sequence()
+    first = decoder.extend([sequence], [token_ids(options.model)[: options.tokens]])
+
+    def decode():
+        logits = first
+        for _ in range(options.steps):
+            logits = decoder.extend([sequence], [[int(logits.argmax())]])
+        sequence.truncate(options.tokens)
+        return options.steps
+
+    return best_rates({"decode": decode}, options.repeats)
+
+
+def measure_encoder(variant, options):
+    import torch
+    from transformers import AutoModel
+
+    import tecore.torch
+
+    torch.set_grad_enabled(False)
+    ids = torch.tensor(token_ids(options.model)[: ENCODED * options.tokens]).view(ENCODED, -1)
+    model = AutoModel.from_pretrained(options.model, dtype="float32")
+    exact = model(ids)[0].mean(1)
+    if variant != "plain":
+        model.to(getattr(torch, options.dtype))
+        tecore.torch.accelerate(model, "int8" if variant == "tecore-int8" else None)
+    cosine = torch.cosine_similarity(model(ids)[0].float().mean(1), exact).min().item()
+
+    def encode():
+        model(ids)
+        return ids.numel()
+
+    return best_rates({"encode": encode}, options.repeats) | {"cosine": cosine}
 
 
 def measure_vllm(variant, options):
@@ -121,11 +170,14 @@ def measure_vllm(variant, options):
 def main():
     engines = {
         "transformers": (measure_transformers, ("plain", "tecore", "tecore-int8")),
+        "generate": (measure_generate, ("Decoder", "tecore")),
+        "encoder": (measure_encoder, ("plain", "tecore", "tecore-int8")),
         "vllm": (measure_vllm, ("plain", "tecore")),
     }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("engine", choices=engines)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", help=f"{DECODER} by default, or {ENCODER}")
+    parser.add_argument("--hooks", action="store_true", help="run transformers module by module")
     parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float16", "float32"))
     parser.add_argument("--tokens", type=int, default=2048, help="a multiple of 128")
     parser.add_argument("--steps", type=int, default=32, help="tokens to decode")
@@ -133,15 +185,16 @@ def main():
     options = parser.parse_args()
     if options.tokens % 128 or min(options.tokens, options.steps, options.repeats) < 1:
         parser.error("the counts must be positive, and --tokens a multiple of 128")
+    options.model = options.model or (ENCODER if options.engine == "encoder" else DECODER)
     measure, variants = engines[options.engine]
     results = {}
     for variant in variants:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             results[variant] = process.submit(measure, variant, options).result()
     print(f"\n{options.engine}, {options.dtype}, {options.tokens} tokens; speeds in tokens/s")
-    for name, plain in results["plain"].items():
+    for name, plain in results[variants[0]].items():
         cells = (
-            f"{variant} {each[name]:.2f} ({each[name] / plain:.3f}x)"
+            f"{variant} {each[name]:.5g} ({each[name] / plain:.3f}x)"
             for variant, each in results.items()
         )
         print(f"{name:>13}: {', '.join(cells)}")
