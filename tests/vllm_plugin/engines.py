@@ -125,7 +125,7 @@ def save_tiny_w8a8(folder, tokenizer):
         }
 
     torch.manual_seed(0)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer)
+    tokenizer = copied_tokenizer(tokenizer, folder)
     config = transformers.Qwen2Config(
         **{"vocab_size": len(tokenizer), "hidden_size": 256, "intermediate_size": 256}
         | {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -153,11 +153,18 @@ def save_tiny_w8a8(folder, tokenizer):
             "static": group("re:.*mlp.*_proj", dynamic=False, strategy="tensor", symmetric=False),
         },
     }
-    tokenizer.save_pretrained(folder)
     save_file(tensors, folder / "model.safetensors")
     settings = config.to_dict() | {"quantization_config": quantization}
     (folder / "config.json").write_text(json.dumps(settings))
     return str(folder), floats
+
+
+def copied_tokenizer(name, folder):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.save_pretrained(folder)
+    return tokenizer
 
 
 def save_tiny_4_bit(folder, tokenizer, form):
@@ -169,8 +176,7 @@ def save_tiny_4_bit(folder, tokenizer, form):
     import tecore.torch
 
     torch.manual_seed(0)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer)
-    tokenizer.save_pretrained(folder)
+    tokenizer = copied_tokenizer(tokenizer, folder)
     config = transformers.Gemma2Config(
         **{"vocab_size": len(tokenizer), "hidden_size": 128, "intermediate_size": 256}
         | {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -264,8 +270,7 @@ def save_tiny_mixture(folder, tokenizer, form="float"):
     import tecore.torch
 
     torch.manual_seed(0)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer)
-    tokenizer.save_pretrained(folder)
+    tokenizer = copied_tokenizer(tokenizer, folder)
     config = transformers.AutoConfig.for_model(
         "gpt_oss" if form == "mxfp4" else "qwen3_moe",
         **{"vocab_size": len(tokenizer), "hidden_size": 128, "moe_intermediate_size": 128}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import torch
 from torch import nn
 from vllm import envs
 from vllm.model_executor.kernels import linear as linear_kernels
@@ -22,6 +23,8 @@ from tecore.integrations.vllm import attention, experts, linears, logger, rows
 
 
 def install() -> None:
+    # vLLM's attention uses AMX, and counts on its linear layers to have asked Linux for that.
+    torch.cpu._init_amx()
     # These variables key vLLM's cache of compiled graphs, and ours are not the same as its own.
     envs.environment_variables["TECORE_VLLM"] = lambda: tecore.__version__
     # The CPU platform ignores a backend of any other name.
