@@ -44,6 +44,22 @@ def test_each_key_is_packed_once_with_a_window_and_without(lengths, options, pac
     assert (len(packings), report.fallbacks) == (2, {})
 
 
+@pytest.mark.parametrize("kv_dtype", ["auto", "int8"])
+def test_unwritten_slots_reach_no_result(kv_dtype, monkeypatch):
+    _, fast, _ = pair("qwen2", skip=BY_MODULE, kv_dtype=kv_dtype)
+    room = paging._room
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    wanted = fast.generate(**batch(31, 3), **options).logits
+
+    def dirty(*given):
+        store = room(*given)
+        store.key_cache.view("uint8")[:] = store.value_cache.view("uint8")[:] = 0xFF  # NaN
+        return store
+
+    monkeypatch.setattr(paging, "_room", dirty)
+    assert_close(fast.generate(**batch(31, 3), **options).logits, wanted)
+
+
 def test_a_window_bounds_the_memory():
     _, fast, _ = pair("qwen2", skip=BY_MODULE)
     cache = fast(**batch(600)).cache

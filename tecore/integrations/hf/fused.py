@@ -23,7 +23,7 @@ from tecore.integrations.report import Note
 
 _RESIDUAL_CHILDREN = "dense", "dropout", "LayerNorm"
 
-_with_epilogue: weakref.WeakKeyDictionary[Layer, dict[str, Layer]] = weakref.WeakKeyDictionary()
+_with_epilogue: weakref.WeakKeyDictionary[Layer, dict[Any, Any]] = weakref.WeakKeyDictionary()
 # With the layers and the biases that each was made from.
 _experts: weakref.WeakKeyDictionary[nn.Module, tuple[Any, Any, Any]] = weakref.WeakKeyDictionary()
 
@@ -57,7 +57,7 @@ def activated_linear_forward(module: nn.Module, /, *args: Any, **kwargs: Any) ->
     if is_eager and len(args) == 1 and not kwargs and (kind := _activation_of(module)):
         linear, activation = module.children()
         if layer := _direct(linear, activation, *args):
-            return _fused(layer, kind)._with_bias(*args, linear.bias)
+            return _product(layer, kind, args[0], linear.bias)
     return type(module).forward(module, *args, **kwargs)
 
 
@@ -73,12 +73,16 @@ def _direct(linear: Any, absorbed: Any, x: Any, *others: Any) -> Layer | None:
     return layer if x.shape[-1:] == (layer.in_features,) else None
 
 
-def _fused(layer: Layer, epilogue: str) -> Layer:
-    known = _with_epilogue.setdefault(layer, {})
-    if epilogue not in known:
-        known[epilogue] = twin = copy.copy(layer)
+def _product(layer: Layer, epilogue: str, x: Any, bias: Any, **operands: Any) -> torch.Tensor:
+    """All the tensors have one dtype. Finding a fused kernel takes as long as a short product."""
+    known, key = _with_epilogue.setdefault(layer, {}), (epilogue, x.dtype)
+    if key not in known:
+        twin = copy.copy(layer)
         twin._prepare(None, builtin(epilogue))
-    return known[epilogue]
+        known[key], _ = twin._product(layer._op(), layer._dtype_for(x), operands)
+    result = layer._room(x)
+    known[key](result, x, *layer._arguments(bias), *operands.values())
+    return result
 
 
 def _is_packed_linear(module: Any) -> bool:
@@ -106,9 +110,7 @@ def residual_linear_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> 
     if is_idle and len(args) == 2 and not kwargs and (layer := _direct(linear, dropout, *args)):
         x, residual = args
         if residual.shape == (*x.shape[:-1], layer.out_features):
-            fused, out = _fused(layer, "add_residual"), x.new_empty(residual.shape)
-            fused._run(out, x, fused._arguments(linear.bias), {"residual": residual})
-            return norm(out)
+            return norm(_product(layer, "add_residual", x, linear.bias, residual=residual))
     return type(module).forward(module, *args, **kwargs)
 
 

@@ -32,10 +32,19 @@ def _one_block(heads: int, size: int, dtype: torch.dtype, kv_dtype: str) -> KVCa
     return KVCache(1, heads, size, BLOCK, dtype, kv_dtype=kv_dtype)
 
 
+def _room(like: KVCache, blocks: int) -> KVCache:
+    """Not cleared, as `grown`'s is: fresh pages for each call would cost more than packing does."""
+    store, block = object.__new__(KVCache), like.key_cache[0]
+    memory = torch.empty(2 * blocks * block.nbytes, dtype=torch.uint8, device="cpu").numpy()
+    keys, values = memory.view(block.dtype).reshape(2, blocks, *block.shape)
+    vars(store).update(vars(like), num_blocks=blocks, key_cache=keys, value_cache=values)
+    return store
+
+
 def packed(key: torch.Tensor, value: torch.Tensor, slots: np.ndarray, kv_dtype: str) -> KVCache:
     """`key` and `value` are [rows, heads, tokens, head_dim], and `slots` is [rows, tokens]."""
-    store = _one_block(key.shape[1], key.shape[3], key.dtype, kv_dtype)
-    store = store.grown(int(slots.max()) // BLOCK + 1)
+    like = _one_block(key.shape[1], key.shape[3], key.dtype, kv_dtype)
+    store = _room(like, int(slots.max()) // BLOCK + 1)
     _write(store, key, value, slots)
     return store
 
@@ -192,8 +201,7 @@ class PagedLayer(DynamicLayer):
     def _compact(self, more: int) -> None:
         old, slots = self.store, _slots_in(self.index.keys)
         live, renumbered = np.unique(slots // BLOCK, return_inverse=True)
-        store = _one_block(old.num_kv_heads, old.head_dim, old.dtype, old.kv_dtype)
-        store = store.grown(2 * (len(live) + more))
+        store = _room(old, 2 * (len(live) + more))
         store.key_cache[: len(live)] = old.key_cache[live]
         store.value_cache[: len(live)] = old.value_cache[live]
         index = copy.copy(self.index)
