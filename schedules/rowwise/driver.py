@@ -18,7 +18,7 @@ from tecore.schedules.context import Context, Knob, Space
 from tecore.schedules.rowwise.sweeps import RowSchedule, Sink, WovenRow
 from tecore.targets import Target
 
-AHEAD_BYTES = 2048  # how far prefetches within a row look: about the latency of memory
+AHEAD_BYTES = 4096  # how far prefetches within a row look: about the latency of memory
 
 Rows = Callable[[Expr], Sink]  # from a row's index
 Define = Callable[[RowSchedule, Expr], None]  # binds the definition of the row with this index

@@ -45,7 +45,7 @@ def _prefetch_beyond(head: Pointer, pairs: Expr) -> None:
     """The two halves of a head defeat the hardware's prefetcher."""
     ahead = head + AHEAD_BYTES // ir.ITEM_BYTES[head.dtype]
     with ir.loop(0, 2 * pairs, CACHE_LINE // ir.ITEM_BYTES[head.dtype]) as line:
-        ahead.prefetch(line)
+        ahead.prefetch(line, locality=2)
 
 
 def rotate_head(unit: VectorUnit, head: Pointer, angles: Pointer, pairs: Expr, neox: bool) -> None:

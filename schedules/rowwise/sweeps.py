@@ -136,7 +136,8 @@ class RowSchedule:
             self._roundings[identity(tensor.op.body[0])] = rounding
 
     def prefetch(self, row: Pointer) -> None:
-        """Fetch memory that is needed next, in step with the last sweep that is emitted."""
+        """Fetch memory that is needed next, in step with the last sweep that is emitted. It goes
+        to L2, which can await more lines at once than L1."""
         self._upcoming.append(row)
 
     def run(self, *results: te.Tensor) -> list[Expr]:
@@ -254,7 +255,7 @@ class RowSchedule:
             with ir.loop(first, last, stride) as start:
                 for row in upcoming:
                     for line in range(0, stride, CACHE_LINE // ir.ITEM_BYTES[row.dtype]):
-                        row.prefetch(start + line)
+                        row.prefetch(start + line, locality=2)
                 for copy in range(unroll):
                     step(
                         start + copy * chunk, chunk, [cells[copy % len(cells)] for cells in partial]
