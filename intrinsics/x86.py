@@ -216,12 +216,17 @@ def grouped_kernels(target: Target) -> list[MicroKernel]:
         8: ("avx2", 5, 16, 12, (4, 16)),
         4: ("sse2", 4, 8, 10, (2, 8)),
     }[lanes]
-    instructions = [
-        *([_dpbusd(lanes, "int8", "uint8")] if target.features & _VNNI else []),
-        *([_pmaddubsw(isa, lanes)] if lanes > 4 else []),
-        replace(_pmaddwd(isa, lanes), b_dtype="uint8"),
-    ]
+
+    def kernel(instruction: Instruction) -> MicroKernel:
+        return MicroKernel(
+            instruction, rows, columns, lanes, accumulators, unpacking_tile=unpacking
+        )
+
+    # Beside so few instructions, storing the totals after each chunk would cost a sixth more.
+    scaling = (6, 32) if lanes == 16 else None
+    vnni = replace(kernel(_dpbusd(lanes, "int8", "uint8")), scaling_tile=scaling)
     return [
-        MicroKernel(each, rows, columns, lanes, accumulators, unpacking_tile=unpacking)
-        for each in instructions
+        *([vnni] if target.features & _VNNI else []),
+        *([kernel(_pmaddubsw(isa, lanes))] if lanes > 4 else []),
+        kernel(replace(_pmaddwd(isa, lanes), b_dtype="uint8")),
     ]

@@ -56,16 +56,18 @@ def _knobs(spec: Spec, target: Target) -> list[Knob]:
     kernels = _kernels(spec, target)
     best = next(iter(kernels.values()))
     heights, widths = (2, 3, 4, 5, 6, 8, 12), (8, 16, 32, 64)
+    rows, columns = best.scaling_tile or (best.rows, best.columns)
+    chunks = 32 * best.columns // columns  # a narrower tile takes a deeper block
     return [
         Knob("micro_kernel", tuple(kernels), best.name),
-        Knob("tile_rows", heights, best.rows, "prefill"),
-        Knob("tile_columns", widths, best.columns, "prefill"),
+        Knob("tile_rows", heights, rows, "prefill"),
+        Knob("tile_columns", widths, columns, "prefill"),
         Knob("decode_rows", heights, best.unpacking_tile[0], "decode"),
         Knob("decode_columns", widths, best.unpacking_tile[1], "decode"),
         # From this many tiles of rows, each block of weights is unpacked once for all of them.
         Knob("unpack_tiles", (2, 3, 4, 5, 6, 8, 12, _NEVER), 5),
         Knob("streams", (1, 2, 4, 8), 4, "decode"),  # panels that a single row reads at once
-        Knob("block_chunks", (8, 16, 32, 48, 64, 128), 32, "prefill", live=True),
+        Knob("block_chunks", (8, 16, 32, 48, 64, 128), chunks, "prefill", live=True),
         Knob(
             "prefetch_bytes",
             (256, 512, 1024, 2048, 4096),
@@ -220,6 +222,7 @@ class GroupedProduct(Product):
         step, streams = self.panels.chunk_bytes, self.width // self.panels.columns
         tiles, buffer = self.many.count(rows), self.room.own[1]
         chunks, block = self._block_length(self.context.knob("block_chunks"))
+        parts = ir.let(tirx.max(tiles // streams, 1))
         with ir.loop(0, chunks, block) as start, ir.loop(0, self.count, streams) as first:
             with ir.outlined("unpack"):
                 self._unpack(self._strip(first, streams), start, block, buffer)
@@ -230,9 +233,11 @@ class GroupedProduct(Product):
             within = (first + streams) * self.panel_bytes + start * step
             following = ir.let(ir.select(first + streams < self.count, within, later))
             with self.many.each(rows, tiles) as (turn, top, height):
-                # Each tile fetches one panel's share of it.
-                fetched = (self.weights + following + turn % streams * self.panel_bytes).fixed()
-                advance = ir.let(ir.select(turn < streams, step, 0))
+                # Each tile fetches a part of one of its panels.
+                part, advance = ir.let(turn // streams), ir.let(ir.ceil_div(step, parts))
+                own = turn % streams * self.panel_bytes + part * block * advance
+                fetched = (self.weights + following + own).fixed()
+                advance = ir.let(ir.select(part < parts, advance, 0))
 
                 def readers(nth: Expr) -> _Chunk:
                     return self._buffer_readers(buffer, nth), [fetched + nth * advance], []
@@ -277,8 +282,9 @@ class GroupedProduct(Product):
         # A widened tile runs as several of the usual width, which keeps fewer bytes in registers.
         width = shape.columns if unpacked else self.context.knob("decode_columns")
         lefts, columns = range(0, shape.columns, width), self.panels.columns
-        # Totals stay in registers where they leave plenty for the operands.
-        spacious = self.kernel.fits(4 * shape.rows, shape.columns)
+        # Totals stay in registers where they leave enough for the operands.
+        copies = 2 if unpacked and self.kernel.scaling_tile else 4
+        spacious = self.kernel.fits(copies * shape.rows, shape.columns)
         memory = [None if spacious else self.room.own[0] + 4 * shape.rows * left for left in lefts]
         part = TileShape(shape.rows, width)
         tiles = [GroupedTile(self.activations, part, each, unpacked) for each in memory]

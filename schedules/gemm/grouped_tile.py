@@ -40,7 +40,7 @@ class GroupedTile:
         self._activations, self._shape, self._unpacked = activations, shape, unpacked
         self._instruction = instruction = activations.instruction
         self.totals = Accumulators(instruction, *shape, "float32", memory)
-        self._in_memory = memory is not None
+        self._crowded = unpacked or memory is not None
         later = None if memory is None else memory + TOTALS_BYTES // 2
         self._earlier = Accumulators(instruction, *shape, "int32", later)
         self._columns = range(shape.columns // instruction.columns)
@@ -55,7 +55,7 @@ class GroupedTile:
         self._fetches = (fetches[first:stop] for first, stop in itertools.pairwise(cuts))
         span = self._activations.format.span
         for first in range(0, CHUNK, span):
-            if first and self._in_memory:
+            if first and self._crowded:
                 self._activations.unit.forget_memory()
             self._scale(self._sums(rows, readers, first), rows, readers, first)
 
@@ -86,7 +86,7 @@ class GroupedTile:
             for block in itertools.product(blocks, self._columns):
                 before = self._earlier[block] if done else activations.start(rows[block[0]], first)
                 kept[block] = unit.pin(settle(tile[block]) + before)
-            if kept is not tile and self._in_memory:
+            if kept is not tile and self._crowded:
                 unit.forget_memory()
         return tile
 
@@ -113,7 +113,7 @@ class GroupedTile:
             if form.has_offset:
                 offsets = reader.offset(k, scales, 0 if self._unpacked else activations.shift)
             for left in range(0, reader.width, n):
-                if self._in_memory:  # or each row's scale would hold a register
+                if self._crowded:  # or each row's scale would hold a register
                     activations.unit.forget_memory()
                 column, lanes = next(columns), [left + lane % n for lane in range(m * n)]
                 scale, offset = (ir.let(ir.pick(each, lanes)) for each in (scales, offsets))

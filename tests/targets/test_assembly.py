@@ -59,7 +59,8 @@ def test_no_tile_spills_with_or_without_prefetching(target, op):
 
 # target, op, its full tile, the instruction, and how many of it a chunk of 32 weights takes
 GROUPED_TILES = [
-    ("avx512-bf16", "grouped_linear/Q6_K", "gemm_6x64", "vpdpbusd", 192),
+    ("avx512-bf16", "grouped_linear/Q4_K", "gemm_6x32", "vpdpbusd", 96),
+    ("avx512-bf16", "grouped_linear/Q6_K", "gemm_6x32", "vpdpbusd", 96),
     ("avx2", "grouped_linear/Q4_K", "gemm_5x16", "vpmaddubsw", 80),
     (ARM, "grouped_linear/Q4_K", "gemm_8x8", "smmla", 64),
     (ARM, "grouped_linear/Q6_K", "gemm_8x8", "smmla", 64),
