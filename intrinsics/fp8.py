@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from tecore.intrinsics.portable import cast, uint32
 from tecore.ir import Expr
 
 _NAN = 0x7F  # in both
+_BIAS = 127 - 15 << 7  # added to float16's exponent field in its place, it gives bfloat16's
 
 
 @dataclass(frozen=True)
@@ -49,23 +51,27 @@ class Fp8:
         return ir.bits(word, "uint16")
 
     def as_bfloat16(self, codes: Expr, look_up: Callable[[Sequence[int], Expr], Expr]) -> Expr:
-        """The same values as bfloat16. A normal number needs only a new bias. A short table has
-        that, and what each of the others needs instead: the last few codes, and the first few."""
-        lanes, shift, fraction = ir.lanes_of(codes), 7 - self.mantissa, 1 << self.mantissa
+        """The same values as bfloat16. A normal number needs only a new bias. The others lie among
+        the last few codes and the first, so a table of 32 has what those need instead."""
+        lanes, shift = ir.lanes_of(codes), 7 - self.mantissa
         values = np.arange(128, dtype=np.uint8).view(self.dtype).astype(np.float32)
         wanted = (values / np.float32(self.shortfall)).view(np.uint32) >> 16
-        unbounded = int(np.sum(~np.isfinite(values)))
+        unbounded, kept = int(np.sum(~np.isfinite(values))), 0x8000 | 0x7F << shift
+        # Where the bias shares no bit with the code, one ternary instruction masks and joins them.
+        join, part = (operator.add, operator.sub) if kept & _BIAS else (operator.xor, operator.xor)
         table = [
-            (int(wanted[code]) - (code % 128 << shift)) % (1 << 16)
-            for code in range(-unbounded, fraction + 1)
+            part(int(wanted[code]), code % 128 << shift) % (1 << 16)
+            for code in range(-unbounded, 32 - unbounded)
         ]
 
         def uint16(value: int) -> Expr:
             return ir.splat(value, lanes, "uint16")
 
         word = ir.bits(cast(ir.bits(codes, "int8"), "int16"), "uint16")
-        entry = tirx.min(word + uint16(unbounded) & uint16(0x7F), uint16(len(table) - 1))
-        return (word << uint16(shift) & uint16(0x8000 | 0x7F << shift)) + look_up(table, entry)
+        entry = word + uint16(unbounded)
+        listed = entry & uint16(0x60) == uint16(0)
+        bias = ir.select(listed, look_up(table, entry), uint16(_BIAS))
+        return join(word << uint16(shift) & uint16(kept), bias)
 
     def narrow(self, value: Expr) -> Expr:
         """Round float32 to nearest even, and saturate. NaN stays NaN."""

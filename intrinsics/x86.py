@@ -76,7 +76,7 @@ class X86Unit(StreamingUnit):
             return super().fp8_to_bfloat16(codes, fp8)
 
         def look_up(table: Sequence[int], entries: Expr) -> Expr:
-            words = ir.concat([tirx.const(table[n % len(table)], "uint16") for n in range(32)])
+            words = ir.concat([tirx.const(each, "uint16") for each in table])
             return tirx.call_pure_extern("uint16x32", "tecore_permw", words, entries)
 
         return fp8.as_bfloat16(codes, look_up)
