@@ -25,7 +25,7 @@ from tecore.targets import Target
 from tecore.targets.amx import AMX_FORMS
 
 _MOST_BARE_ROWS = 8  # each takes a general register
-_AMX_DEFAULTS = {"block_steps": 256}
+_AMX_DEFAULTS = {"block_steps": 256, "prefetch_bytes": 1024}
 
 
 def _knobs(spec: Spec, target: Target) -> list[Knob]:
@@ -42,7 +42,7 @@ def _knobs(spec: Spec, target: Target) -> list[Knob]:
         Knob("unroll", (1, 2, 4, 8), 2 if wide else 4),
         Knob("block_steps", steps, 512 if wide else 1024, "prefill", live=True),
         Knob("decode_steps", steps, 256 if wide else 1024, "decode", live=True),
-        Knob("prefetch_bytes", distances, 1024 if wide else 512, "decode", live=True),
+        Knob("prefetch_bytes", distances, 2048 if wide else 512, "decode", live=True),
         *common_knobs(pack_cost=32),
     ]
     has_amx = "avx512bf16" in target.features and best.name in AMX_FORMS
