@@ -10,7 +10,6 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from tvm import tirx
 
 from tecore import ir
 from tecore.intrinsics.portable import cast, uint32
