@@ -135,3 +135,20 @@ define <64 x i8> @model.pshuf.b.512(<64 x i8> %a, <64 x i8> %b) {
   %r1 = call <64 x i8> @llvm.vector.insert.v64i8.v32i8(<64 x i8> %r0, <32 x i8> %half1, i64 32)
   ret <64 x i8> %r1
 }
+
+define <32 x i16> @model.permvar.hi.512(<32 x i16> %table, <32 x i16> %codes) {
+start:
+  %entries = and <32 x i16> %codes, splat (i16 31)
+  br label %lane
+lane:
+  %n = phi i32 [ 0, %start ], [ %next, %lane ]
+  %before = phi <32 x i16> [ poison, %start ], [ %r, %lane ]
+  %entry = extractelement <32 x i16> %entries, i32 %n
+  %word = extractelement <32 x i16> %table, i16 %entry
+  %r = insertelement <32 x i16> %before, i16 %word, i32 %n
+  %next = add i32 %n, 1
+  %done = icmp eq i32 %next, 32
+  br i1 %done, label %end, label %lane
+end:
+  ret <32 x i16> %r
+}

@@ -6,6 +6,7 @@ Each repeats the op tests for one dtype. With TECORE_TEST_ALL=1 (`make test-targ
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -92,6 +93,16 @@ def library(tmp_path_factory):
         return tecore.build(path, ops=ops, target=target, dtype=dtype, head_dim=HEAD_DIMS[dtype])
 
     return build
+
+
+def test_each_avx512_instruction_has_a_model():
+    """On a CPU that runs every target, nothing else would miss one."""
+    declared = re.findall(
+        r"declare .*@llvm.x86.avx512(\S+)\(", (ROOT / "intrinsics/x86.ll").read_text()
+    )
+    modelled = re.findall(r"define .*@model(\S+)\(", (TESTS / "x86_models.ll").read_text())
+    assert declared
+    assert set(declared) <= set(modelled)
 
 
 @pytest.mark.parametrize("target", OTHER_X86)
