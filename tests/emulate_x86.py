@@ -25,8 +25,9 @@ _wrappers, _host = intrinsics.wrappers, target.host_target().llvm
 def _modelled_wrappers(chosen):
     lines = _wrappers(chosen).replace("@llvm.x86.avx512", "@model").splitlines()
     kept = [line for line in lines if not (line.startswith("declare") and "@model" in line)]
-    text = "\n".join(kept).replace('asm "", "=v,0"(<16', "@model.same(<16")
-    text = re.sub(r'asm sideeffect "", "=v,0"\(<16', "@model.same(<16", text)
+    # Empty assembly holds a value in a register, and the host may have none so wide.
+    held = r'call (<.*?>) asm (?:sideeffect )?"", "=v,0"\((.*?)\).*'
+    text = re.sub(held, r"bitcast \2 to \1", "\n".join(kept))
     return text + "\n" + (Path(__file__).parent / "x86_models.ll").read_text()
 
 

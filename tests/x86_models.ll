@@ -1,9 +1,5 @@
 ; Models of the AVX-512 and VNNI instructions, from Intel's pseudo-code, in portable IR.
 
-define <16 x i32> @model.same(<16 x i32> %x) {
-  ret <16 x i32> %x
-}
-
 ; The real instruction also flushes denormals.
 define <16 x float> @modelbf16.dpbf16ps.512(<16 x float> %acc, <32 x bfloat> %a, <32 x bfloat> %b) {
   %a.pairs = bitcast <32 x bfloat> %a to <16 x i32>
