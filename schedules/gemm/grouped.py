@@ -76,7 +76,7 @@ def _knobs(spec: Spec, target: Target) -> list[Knob]:
             live=True,
         ),
         # A second prefetch, into L1. Beside AVX-512's few instructions, a load from L2 is a stall.
-        Knob("near_chunks", (0, 1, 2, 4), 2 * ("avx512" in target.features), "decode"),
+        Knob("near_chunks", (0, 1, 2, 4), int("avx512" in target.features), "decode"),
         *common_knobs(pack_cost=128),  # a row is quantised, not copied
     ]
 
