@@ -120,8 +120,11 @@ class RowLoop:
             upcoming = [view.row(row) for view in inputs if self._context.knob("prefetch")]
             schedule = resumed(row - 1, *upcoming)
             define(schedule, row)
+            # Beyond the task's own rows lie lines that another core may be writing.
+            own = ir.let((self._stop - 1 - row) * self._length)
             for start in upcoming:
-                schedule.prefetch(start + AHEAD_BYTES // ir.ITEM_BYTES[start.dtype])
+                ahead = tirx.min(own, AHEAD_BYTES // ir.ITEM_BYTES[start.dtype])
+                schedule.prefetch((start + ahead).fixed())
             for total, value in zip(totals, schedule.begin(), strict=True):
                 total.set(value)
         resumed(self._stop - 1).run()
