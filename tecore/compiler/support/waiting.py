@@ -17,7 +17,8 @@ from tecore.ir import Expr, Pointer
 from tecore.ir.memory import CACHE_LINE
 
 SPINS, CROWDED_SPINS = 4096, 8  # pauses before a thread offers its CPU to another
-_YIELDS, _SLEEP_MICROSECONDS = 2048, 50
+# On a busy host, a virtual CPU that sleeps comes back late, and then the others fall asleep too.
+_YIELDS, _SLEEP_MICROSECONDS = 65536, 50
 _LOOK_EVERY = 32
 _FAN_IN = 8
 _FETCH_BYTES = 256 << 10  # half of the smallest L2
