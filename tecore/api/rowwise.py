@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import dis
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 from tecore.api import dispatch
@@ -15,6 +12,7 @@ from tecore.catalog.graph import Graph
 from tecore.catalog.tracing import DefinitionError, trace
 from tecore.compiler.request import CompileError
 from tecore.runtime.rowwise import RowwiseOp
+from tecore.runtime.watching import Traces
 
 __all__ = ["RowwiseOp", "builtin", "rowwise"]
 
@@ -23,62 +21,23 @@ _memo = dispatch.memo()
 
 
 class _Traced(Definition):
-    """A user's function. It is traced again when a variable that it reads is bound anew."""
+    """A user's function. It is traced again when a value that it reads has changed."""
 
     def __init__(self, function: Function, name: str) -> None:
         super().__init__(name, arguments_of(function, name))
-        self._function = function
-        self._watch()
-
-    def _watch(self) -> None:
-        self._graphs: dict[tuple[str, ...], Graph] = {}
-        self._version = object()
-        seen = ((read, read()) for read in _readers(self._function, set()))
-        self._seen = [(read, value) for read, value in seen if not isinstance(value, ModuleType)]
+        self._graphs = Traces(function, functools.partial(trace, function, name, self.arguments))
 
     def version(self) -> object:
-        for read, value in self._seen:
-            if read() is not value:
-                self._watch()
-                break
-        return self._version
+        try:
+            return self._graphs.version()
+        except DefinitionError as error:
+            raise CompileError(str(error)) from None
 
     def graph(self, absent: Sequence[str] = ()) -> Graph:
-        self.version()
-        graphs, key = self._graphs, tuple(absent)
-        if key not in graphs:
-            try:
-                graphs[key] = trace(self._function, self.name, self.arguments, absent)
-            except DefinitionError as error:
-                raise CompileError(str(error)) from None
-        return graphs[key]
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield from _names(each)
-
-
-def _contents(cell: Any) -> Any:
-    with contextlib.suppress(ValueError):  # not assigned yet
-        return cell.cell_contents
-
-
-def _readers(function: Any, visited: set[Any]) -> Iterator[Callable[[], Any]]:
-    """The globals and closure variables of a function, and of those that it calls in its module."""
-    if not isinstance(function, FunctionType) or function in visited:
-        return
-    visited.add(function)
-    scope = function.__globals__
-    names = sorted(set(_names(function.__code__)))
-    readers = [functools.partial(scope.get, name) for name in names]
-    readers += [functools.partial(_contents, cell) for cell in function.__closure__ or ()]
-    yield from readers
-    for value in (read() for read in readers):
-        if isinstance(value, FunctionType) and value.__globals__ is scope:
-            yield from _readers(value, visited)
+        try:
+            return self._graphs.get(tuple(absent))
+        except DefinitionError as error:
+            raise CompileError(str(error)) from None
 
 
 @overload
