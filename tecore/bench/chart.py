@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import itertools
 import math
+from html import escape
+from typing import BinaryIO
 
 from tecore.bench.plot import BLUE, GREEN, GREY, ORANGE, PINK, Axis, Plot
 from tecore.bench.report import Record, heading
+from tecore.runtime import outputs
 
-MARKER = b'<svg xmlns="http://www.w3.org/2000/svg" width="900"'  # how every such chart starts
 BAR = 11
 _WIDTH, _LEFT, _TOP, _GAP = 900, 290, 60, 8
+_TITLE = "tecore's speed over each peer's; left of 1x it is slower"
+
+
+def _is_chart(file: BinaryIO) -> bool:
+    start = file.read(1 << 16)
+    return start.startswith(b"<svg ") and escape(_TITLE).encode() in start
+
+
+CHART = outputs.Kind("a chart of `tecore bench`", _is_chart)
 
 
 def svg(run: Record) -> str:
@@ -21,8 +32,7 @@ def svg(run: Record) -> str:
     powers = [math.log2(ratio) for each in ratios for ratio in each.values()]
     ends = math.floor(min([-1, *powers])), math.ceil(max([1, *powers]))
     ticks = [2.0**power for power in range(ends[0], ends[1] + 1)]
-    title = "tecore's speed over each peer's; left of 1x it is slower"
-    x = Axis(title, ticks[0] / 1.3, ticks[-1] * 1.3, ticks, "{:g}x".format, math.log)
+    x = Axis(_TITLE, ticks[0] / 1.3, ticks[-1] * 1.3, ticks, "{:g}x".format, math.log)
     # Down the page, a unit is about a pixel.
     tops = list(itertools.accumulate((BAR * max(1, len(r)) + _GAP for r in ratios), initial=_GAP))
     plot = Plot(_WIDTH, tops[-1] + _TOP + 36, x, Axis("", tops[-1], 0, []), _LEFT, _TOP)

@@ -6,12 +6,17 @@ import os
 import re
 from collections.abc import Mapping
 
-MARKER = b"# tecore report"
+from tecore.runtime import outputs
+
+_START = "# tecore report"
+PAGE = outputs.Kind(
+    "a report of `tecore bench`", outputs.starting_with(f"{_START}\n\n## ".encode())
+)
 
 
 def markdown(sections: Mapping[str, str]) -> str:
     """Each section is shown as it is, but for the user's home folder."""
-    parts, home = [MARKER.decode()], os.path.expanduser("~").rstrip("/")
+    parts, home = [_START], os.path.expanduser("~").rstrip("/")
     for title, text in sections.items():
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
         shown = re.sub(f"(?<![\\w/]){re.escape(home)}/", "~/", text) if home else text

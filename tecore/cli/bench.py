@@ -18,6 +18,7 @@ from tecore.catalog.sample import MAX_DECODE_TOKENS
 from tecore.cli import info, options
 from tecore.models import read_model
 from tecore.reference import FLOAT_DTYPES
+from tecore.runtime import outputs
 from tecore.runtime.progress import Progress
 from tecore.targets.cpu import cpu_name
 
@@ -48,11 +49,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: all installed")
     add("--json", action="store_true", help="print JSON instead of a table")
-    drawing = options.new_file(chart.MARKER)
-    add("--chart", type=drawing, metavar="FILE.svg", help="also draw the ratios")
+    add(
+        "--chart", type=options.output(chart.CHART), metavar="FILE.svg", help="also draw the ratios"
+    )
     add(
         "--report",
-        type=options.new_file(page.MARKER),
+        type=options.output(page.PAGE),
         metavar="FILE.md",
         help="also check every kernel and time the whole model, and write a page for a bug report",
     )
@@ -63,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
         results = _measure_all(args)
     print(json.dumps(results, indent=2) if args.json else report.table(results))
     if args.chart:
-        args.chart.write_text(chart.svg(results), encoding="utf-8")
+        outputs.write(args.chart, chart.CHART, chart.svg(results).encode(errors="replace"))
     right = all(row["status"] == "ok" for row in results["results"])
     return 0 if (_write_report(args, results) if args.report else True) and right else 1
 
@@ -82,7 +84,7 @@ def _write_report(args: argparse.Namespace, results: report.Record) -> bool:
         "Whole model": _whole_model(args),
         "Kernels": report.table(results),
     }
-    args.report.write_text(page.markdown(sections), encoding="utf-8", errors="replace")
+    outputs.write(args.report, page.PAGE, page.markdown(sections).encode(errors="replace"))
     print(f"Wrote {args.report}: {checks.summary(findings)}", file=sys.stderr)
     return checks.passed(findings)
 

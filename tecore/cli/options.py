@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tecore.catalog.case import LIMITS
+from tecore.runtime import outputs
 
 QUANTIZE = ("int8", "int8-grouped", "int4")
 
@@ -35,26 +36,14 @@ def path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
-def new_file(marker: bytes) -> Callable[[str], Path]:
-    """A file to write, checked now so that a slip does not cost a whole run.
-
-    One that exists is replaced only if its start holds `marker`, as what tecore wrote there does.
-    """
+def output(kind: outputs.Kind) -> Callable[[str], Path]:
+    """A file to write, checked now so that a slip does not cost a whole run."""
 
     def checked(text: str) -> Path:
-        file = path(text)
         try:
-            if file.is_dir() or not file.parent.is_dir():
-                raise argparse.ArgumentTypeError(f"{text!r} is not a file in an existing folder")
-            if not os.access(file if file.exists() else file.parent, os.W_OK):
-                raise argparse.ArgumentTypeError(f"{text!r} cannot be written")
-            if file.is_file() and file.stat().st_size:
-                with open(file, "rb") as existing:
-                    if marker not in existing.read(4096):
-                        message = f"{text!r} exists, and this command did not write it"
-                        raise argparse.ArgumentTypeError(f"{message}; remove it, or name another")
-        except OSError as error:
-            raise argparse.ArgumentTypeError(f"{text!r:.200}: {error.strerror}") from None
-        return file
+            outputs.check(text, kind)
+        except (OSError, ValueError) as error:
+            raise argparse.ArgumentTypeError(f"{error!s:.400}") from None
+        return path(text)
 
     return checked

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the most tokens in a sequence (default: 4096)",
     )
-    file = options.new_file(packed_model.MAGIC)
+    file = options.output(packed_model.PACKED_MODEL)
     add("-o", "--output", type=file, required=True, metavar="FILE")
 
 
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
 
     library = tecore.load(args.library)
     decoder = Decoder(args.model, args.quantize, args.kv_dtype)
-    packed_model.write(args.output.resolve(), decoder, library, args.context)
+    packed_model.write(args.output, decoder, library, args.context)
     size = text.size(args.output.stat().st_size)
     print(f"Wrote {args.output}: {size} for {library.target}, up to {args.context:,} tokens")
     return 0

@@ -19,7 +19,7 @@ from tecore.catalog.names import offered, spec_named
 from tecore.catalog.op import Use
 from tecore.cli import options
 from tecore.models import ModelShape, read_model
-from tecore.runtime import arrays, threads, tune_logs
+from tecore.runtime import arrays, outputs, threads, tune_logs
 from tecore.runtime.progress import Progress, say
 from tecore.targets import parse_target
 
@@ -88,7 +88,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--report",
-        type=options.new_file(b"<title>tecore tune"),
+        type=_report_file,
         metavar="FILE.html",
         help="draw the log; alone, tune nothing",
     )
@@ -106,7 +106,7 @@ def run(args: argparse.Namespace) -> int:
     if args.report:
         if not (outcomes := log.outcomes(tune_logs.read(path) if path.exists() else [])):
             raise ValueError(f"there is no search to draw in {path}; tune first, or give --log")
-        args.report.write_text(report.html(outcomes), encoding="utf-8", errors="replace")
+        outputs.write(args.report, report.REPORT, report.html(outcomes).encode(errors="replace"))
         print(f"Drew {args.report}")
     return status
 
@@ -117,7 +117,7 @@ def _tune(args: argparse.Namespace, path: Path) -> int:
     from tecore.tuning.tuner import Options, Tuner
 
     began, wishes, address = time.monotonic(), _wishes(args), _address(args)
-    log.check_ours(path)
+    outputs.check(path, log.LOG)
     budget = args.budget or (math.inf if args.trials else _USUAL_BUDGET)
     wanted = Options(path, began + budget, args.trials, args.seed, dict(args.start))
     target = parse_target(args.target) if args.target else None
@@ -131,7 +131,6 @@ def _tune(args: argparse.Namespace, path: Path) -> int:
 
     with Machine(address, target, count) as machine:
         tasks = [wish.task(machine.identity.threads, machine.identity.amx) for wish in wishes]
-        log.check_writable(path)
         tuner = Tuner(machine, wanted, advance)
         before, busy = tuner.records(), _busy(machine, address)
         try:
@@ -275,6 +274,12 @@ def _address(args: argparse.Namespace) -> Address | None:
             raise ValueError("--key needs --tracker or --rpc")
         return None
     return Address(endpoint[0], endpoint[1], args.key, tracker=bool(args.tracker))
+
+
+def _report_file(text: str) -> Path:
+    from tecore.tuning import report
+
+    return options.output(report.REPORT)(text)
 
 
 def _endpoint(text: str) -> tuple[str, int]:

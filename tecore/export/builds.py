@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from tecore.api import dispatch
 from tecore.api.paged import integer, kv_format
@@ -15,7 +15,7 @@ from tecore.catalog.case import model_uses
 from tecore.catalog.names import kernels_named, offered, with_helpers
 from tecore.catalog.probes import probes
 from tecore.catalog.spec import Spec, check_block_size
-from tecore.runtime import arrays, cache, elf, manifest
+from tecore.runtime import arrays, elf, manifest, outputs
 from tecore.runtime import progress as messages
 from tecore.targets import Target, host_target, parse_target
 
@@ -23,6 +23,17 @@ if TYPE_CHECKING:
     from tecore.models import ModelShape
 
 OP_NAMES = tuple(op.name for op in offered())
+
+
+def _is_library(file: BinaryIO) -> bool:
+    start = file.read(len(elf.MAGIC))
+    try:
+        return start == elf.MAGIC and manifest.SECTION in elf.read(start + file.read())[1]
+    except ValueError:
+        return False
+
+
+LIBRARY = outputs.Kind("a library that tecore built", _is_library, 0o777)
 
 
 def model_specs(model: ModelShape, dtype: str, int8: bool) -> list[Spec]:
@@ -122,23 +133,12 @@ def export(
 ) -> Path:
     from tecore.compiler.export import build_library
 
-    if output.is_dir():
-        raise IsADirectoryError(f"the output {output} is a folder; wanted a file name")
-    if output.exists() and not output.is_file():
-        raise ValueError(f"the output {output} is not a regular file")
-    if output.is_file() and ".so" not in output.suffixes:
-        with open(output, "rb") as existing:
-            if existing.read(len(elf.MAGIC)) not in (b"", elf.MAGIC):
-                raise ValueError(f"the output {output} exists and is not a library; name another")
+    outputs.check(output, LIBRARY)  # fail before the slow part
     requests = [dispatch.request_for(spec, target) for spec in dict.fromkeys(specs)]
     if not requests:
         raise ValueError("nothing to build: no kernel was asked for")
-    file = output.resolve()  # a link stays a link
-    file.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(file.parent, os.W_OK):  # fail before the slow part
-        raise PermissionError(f"the output's folder {file.parent} cannot be written")
     library = build_library(requests, model, progress)
     for request, record in zip(requests, manifest.read(library, str(output)).kernels, strict=True):
         dispatch.report_refusals(request, record)
-    cache.write_atomically(file, library, 0o777)
+    outputs.write(output, LIBRARY, library)
     return output

@@ -12,7 +12,8 @@ from typing import Any
 
 from tecore.api import dispatch
 from tecore.export import builds
-from tecore.runtime import cache, elf, manifest
+from tecore.export.header import HEADER, header_of
+from tecore.runtime import manifest, outputs
 from tecore.runtime.library import files_of
 from tecore.runtime.manifest import Manifest
 from tecore.targets import Target, parse_target
@@ -58,7 +59,7 @@ def build(
     for each, file in files.items():
         built = manifest.read(file.read_bytes(), str(file))
         if headers:
-            _write_header(headers[each], built)
+            outputs.write(headers[each], HEADER, header_of(built).encode())
         if progress and _forgoes_smmla(built):
             print(_SMMLA_ADVICE, file=sys.stderr)
     if is_fleet and (others := set(files_of(output)) - set(files.values())):
@@ -82,7 +83,7 @@ def _build_all(files: Mapping[Target, Path], progress: bool, contents: Mapping[s
 
     require_compiler()
     for target, file in files.items():
-        _check_replaceable(file, elf.MAGIC, "a library")
+        outputs.check(file, builds.LIBRARY)
         link.find_linker(target.arch)
     with tempfile.TemporaryDirectory(prefix="tecore-") as name:
         staged = {
@@ -92,36 +93,14 @@ def _build_all(files: Mapping[Target, Path], progress: bool, contents: Mapping[s
             for each, file in files.items()
         }
         for file, built in staged.items():
-            file.parent.mkdir(parents=True, exist_ok=True)
-            cache.write_atomically(file.resolve(), built.read_bytes(), 0o777)
-
-
-def _check_replaceable(file: Path, mark: bytes, what: str) -> None:
-    if file.exists() and not file.is_file():
-        raise ValueError(f"{file} is not a regular file")
-    if file.exists() and file.stat().st_size:
-        with open(file, "rb") as existing:
-            if mark not in existing.readline(200):
-                raise ValueError(f"{file} exists and is not {what}; remove it, or name another")
+            outputs.write(file, builds.LIBRARY, built.read_bytes())
 
 
 def _header_file(given: str | os.PathLike[str], target: Target, is_fleet: bool) -> Path:
-    from tecore.export.header import MARK
-
     file = Path(os.path.expanduser(given))
     file = file.with_stem(f"{file.stem}-{target.name}") if is_fleet else file
-    _check_replaceable(file, MARK.encode(), "a header that tecore wrote")
-    folder = next(each for each in file.resolve().parents if each.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise PermissionError(f"the header {file} cannot be written in {folder}")
+    outputs.check(file, HEADER)
     return file
-
-
-def _write_header(file: Path, built: Manifest) -> None:
-    from tecore.export.header import header_of
-
-    file.resolve().parent.mkdir(parents=True, exist_ok=True)
-    cache.write_atomically(file.resolve(), header_of(built).encode(), 0o666)
 
 
 def _forgoes_smmla(built: Manifest) -> bool:

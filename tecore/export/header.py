@@ -15,10 +15,13 @@ from typing import Any
 from tecore import catalog
 from tecore.catalog.definition import ALONE
 from tecore.export import packed_model
-from tecore.runtime import abi
+from tecore.runtime import abi, outputs
 from tecore.runtime.manifest import KernelRecord, Manifest
 
-MARK = "written by `tecore build --header`"  # in its first line
+_FIRST_LINE = re.compile(rb"/\* Kernels for \S+, written by `tecore build --header`")
+HEADER = outputs.Kind(
+    "a header that tecore wrote", lambda file: bool(_FIRST_LINE.match(file.read(200)))
+)
 
 _TYPES = {"float32": "float", "float16": "tecore_float16", "bfloat16": "tecore_bfloat16"}
 _EAX, _EBX, _ECX = range(3)
@@ -200,6 +203,7 @@ def _decoder(manifest: Manifest) -> str:
         REPLAY=len(packed_model.Head),
         MAGIC_VALUE=hex(int.from_bytes(packed_model.MAGIC, "little")),
         VERSION_VALUE=packed_model.VERSION,
+        CHECKSUM_BASE=hex(packed_model.CHECKSUM_BASE),
         DECLARATIONS="\n".join(f"tecore_kernel_ __tvm_ffi_{each};" for each in symbols),
         LOOKUPS="\n".join(
             f'  if (!strcmp(symbol, "{each}")) return __tvm_ffi_{each};' for each in symbols

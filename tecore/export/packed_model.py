@@ -18,7 +18,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from tecore.api.program.image import Image
-from tecore.runtime import cache
+from tecore.runtime import outputs
 from tecore.runtime.abi import Step
 from tecore.runtime.library import Library
 from tecore.runtime.manifest import LibraryError
@@ -27,15 +27,18 @@ if TYPE_CHECKING:
     from tecore.models.decoder import Decoder
 
 MAGIC = b"tecoreM\0"
-VERSION = 1
+VERSION = 2  # the checksum of version 1 left out the arrays
+PACKED_MODEL = outputs.Kind("a model that tecore packed", outputs.starting_with(MAGIC))
+CHECKSUM_BASE = 0x9E3779B97F4A7C15  # odd, so that no change within 32 bits goes unseen
 LENGTHS = "tokens", "requests", "bounds", "wanted", "logits"  # the step's, as the reader has them
 _LINE = 64
+_CHUNK_BYTES = 1 << 18
 
 
 class Head(IntEnum):
     MAGIC = 0
     VERSION = auto()
-    CHECKSUM = auto()  # of the words after it
+    CHECKSUM = auto()  # of all that follows it
     WORDS = auto()
     FILE_BYTES = auto()
     ZERO_BYTES = auto()
@@ -85,22 +88,41 @@ def _regions(arrays: Iterable[np.ndarray]) -> list[_Region]:
     return regions
 
 
+def _lines(size: int) -> int:
+    """`size` bytes, rounded up to whole cache lines."""
+    return -(-size // _LINE) * _LINE
+
+
 def _place(regions: Iterable[_Region], at: int) -> int:
-    """Give each an offset on a cache line. Returns where the last one ends."""
+    """Give each an offset on a cache line. Returns where the last one's lines end."""
     for region in regions:
-        region.offset = -(-at // _LINE) * _LINE
-        at = region.offset + region.stop - region.start
+        region.offset = at
+        at += _lines(region.stop - region.start)
     return at
 
 
-def _checksum(words: Iterable[int]) -> int:
-    total = 0
-    for word in words:
-        total = (total * 1099511628211 + word) % (1 << 64)
-    return total - (total >> 63 << 64)
+def _split(content: np.ndarray) -> Iterator[np.ndarray]:
+    """Bytes in chunks, the last of them filled with zeros to a whole cache line."""
+    for at in range(0, len(content), _CHUNK_BYTES):
+        chunk = content[at : at + _CHUNK_BYTES]
+        yield np.pad(chunk, (0, -len(chunk) % _LINE)) if len(chunk) % _LINE else chunk
 
 
-def _chunks(image: Image, facts: dict[Head, int], inputs: dict[Head, np.ndarray]) -> Iterator[Any]:
+def _checksum(chunks: Iterable[np.ndarray]) -> int:
+    """Their 32-bit words as the digits of one number, modulo 2^64, which is quick in C."""
+    powers = np.full(_CHUNK_BYTES // 4 + 1, CHECKSUM_BASE, np.uint64)
+    powers[0] = 1
+    powers, total = powers.cumprod(), 0
+    for chunk in chunks:
+        digits = chunk.view(np.uint32)
+        value = np.dot(digits[::-1].astype(np.uint64), powers[: len(digits)])
+        total = (total * int(powers[len(digits)]) + int(value)) % (1 << 64)
+    return total
+
+
+def _chunks(
+    image: Image, facts: dict[Head, int], inputs: dict[Head, np.ndarray]
+) -> list[np.ndarray]:
     first = len(Head)
     words, arrays = [0] * first + image.words, {first + at: a for at, a in image.arrays.items()}
     logits = [first + at for at, name, factor in image.patches if name == "logits" and not factor]
@@ -128,7 +150,7 @@ def _chunks(image: Image, facts: dict[Head, int], inputs: dict[Head, np.ndarray]
         words += np.array(table, np.int64).ravel().tolist()
 
     stored = [region for region in regions if not region.is_zero]
-    words[Head.WORDS], words[Head.FILE_BYTES] = len(words), _place(stored, 8 * len(words))
+    words[Head.WORDS], words[Head.FILE_BYTES] = len(words), _place(stored, _lines(8 * len(words)))
     words[Head.ZERO_BYTES] = _place((region for region in regions if region.is_zero), 0)
     for at in links:
         words[at] = 8 * (first + words[at])
@@ -137,13 +159,12 @@ def _chunks(image: Image, facts: dict[Head, int], inputs: dict[Head, np.ndarray]
     words[Head.MAGIC], words[Head.VERSION] = int.from_bytes(MAGIC, "little"), VERSION
     for word, value in facts.items():
         words[word] = value
-    words[Head.CHECKSUM] = _checksum(words[Head.CHECKSUM + 1 :])
 
-    yield np.array(words, np.int64)
-    written = 8 * len(words)
-    for region in stored:
-        yield from (bytes(region.offset - written), content := region.content())
-        written = region.offset + len(content)
+    contents = np.array(words, np.int64).view(np.uint8), *(region.content() for region in stored)
+    first_chunk, *others = (chunk for content in contents for chunk in _split(content))
+    covered = first_chunk[8 * (Head.CHECKSUM + 1) :]
+    first_chunk.view(np.uint64)[Head.CHECKSUM] = _checksum([covered, *others])
+    return [first_chunk, *others]
 
 
 def write(path: Path, decoder: Decoder, library: Library, context: int) -> None:
@@ -184,4 +205,4 @@ def write(path: Path, decoder: Decoder, library: Library, context: int) -> None:
         Head.STARTS: step._starts,
         Head.SEQ_LENS: step._lengths,
     }
-    cache.write_atomically(path, _chunks(image, facts, inputs), 0o666)
+    outputs.write(path, PACKED_MODEL, _chunks(image, facts, inputs))

@@ -1,7 +1,8 @@
 """The build cache: one folder a target, of files that end in their own checksum.
 
-It is disposable. An entry appears whole or not at all, one process builds it while others wait,
-and a damaged one counts as missing. Where nothing can be stored, kernels are built each time.
+It is disposable, and has a size past which the least recently used entries go. An entry appears
+whole or not at all, one process builds it while others wait, and a damaged one counts as missing.
+Where nothing can be stored, kernels are built each time.
 """
 
 from __future__ import annotations
@@ -15,11 +16,12 @@ import stat
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
+from tecore.runtime.outputs import write_atomically
 from tecore.targets import ALL_TARGETS, Target
 
 _CHECKSUM_BYTES = 32
+_DEFAULT_MEGABYTES = 500
 _OWN_FILE = re.compile(r"\w+-[0-9a-f]{24}\.(so|obj|json)(\.lock|\.\w+\.part)?")
 _problems: dict[str, object] = {}
 _held_locks: set[int] = set()
@@ -31,6 +33,14 @@ def root() -> Path:
     # A user without a home, as containers have, must not get a folder called "~".
     bases = os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache"), "/.cache"
     return Path(next(filter(os.path.isabs, bases))) / "tecore"
+
+
+def capacity() -> int:
+    """The most bytes that the cache keeps, over all targets."""
+    text = os.environ.get("TECORE_CACHE_MB", "").strip() or str(_DEFAULT_MEGABYTES)
+    if not re.fullmatch("[0-9]{1,12}", text) or not int(text):
+        raise ValueError(f"TECORE_CACHE_MB is {text!r:.40}; wanted a positive whole number")
+    return int(text) * 10**6
 
 
 def path_of(target: Target, name: str) -> Path:
@@ -61,19 +71,24 @@ def read(target: Target, name: str) -> bytes | None:
     except OSError:
         return None
     content, checksum = stored[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
-    return content if _checksum(name, content) == checksum else None
+    if _checksum(name, content) != checksum:
+        return None
+    with contextlib.suppress(OSError):  # a read-only cache still serves
+        os.utime(path)  # the time of its last use, which access times do not reliably give
+    return content
 
 
 def fetch(target: Target, name: str, make: Callable[[], bytes]) -> bytes:
     """An entry's content, made and stored if it is missing."""
     if (content := read(target, name)) is not None:
         return content
-    path = path_of(target, name)
+    path, most_bytes = path_of(target, name), capacity()
     with _lock(path) as usable:
         if (content := read(target, name)) is None:
             content = make()
             if usable:
                 _store(path, content)
+                _evict(most_bytes, keep=path)
     return content
 
 
@@ -86,6 +101,19 @@ def _store(path: Path, content: bytes) -> None:
         pass  # the cache was cleared meanwhile
     except OSError as error:
         warn_once(f"the cache in {root()} cannot be written ({error.strerror})")
+
+
+def _evict(most_bytes: int, keep: Path) -> None:
+    """Remove the least recently used. A process that has loaded one keeps its code."""
+    files = _own_files()
+    excess = sum(status.st_size for status in files.values()) - most_bytes
+    for path in sorted(files, key=lambda path: files[path].st_mtime_ns):
+        if excess <= 0:
+            break
+        if path != str(keep) and not path.endswith(".lock"):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+            excess -= files[path].st_size
 
 
 @contextlib.contextmanager
@@ -128,41 +156,28 @@ def _drop_inherited_locks() -> None:
 os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
-def write_atomically(path: Path, content: bytes | Iterator[Any], mode: int) -> None:
-    """Afterwards `path` holds all of `content`, or what it held before. The umask applies."""
-    partial = path.with_name(f"{path.name}.{os.urandom(6).hex()}.part")
-    try:
-        with open(os.open(partial, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode), "wb") as file:
-            file.writelines([content] if isinstance(content, bytes) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-
-
-def _own_files() -> list[Path]:
-    """Anything else in the cache's folder is left alone."""
-    found = (path for target in ALL_TARGETS for path in (root() / target.name).glob("*"))
-    return sorted(path for path in found if _OWN_FILE.fullmatch(path.name) and path.is_file())
+def _own_files() -> dict[str, os.stat_result]:
+    """By path. Anything else in the cache's folder is left alone."""
+    files = {}
+    for target in ALL_TARGETS:
+        with contextlib.suppress(OSError), os.scandir(root() / target.name) as folder:
+            for entry in folder:
+                with contextlib.suppress(FileNotFoundError):  # another process removed it
+                    if _OWN_FILE.fullmatch(entry.name) and entry.is_file():
+                        files[entry.path] = entry.stat()
+    return files
 
 
 def entries() -> dict[Path, int]:
     """Each finished entry, and its size in bytes."""
-    sizes = {}
-    for path in _own_files():
-        if path.suffix not in (".lock", ".part"):
-            with contextlib.suppress(FileNotFoundError):  # another process is clearing
-                sizes[path] = path.stat().st_size
-    return sizes
+    files = _own_files()
+    finished = (path for path in sorted(files) if not path.endswith((".lock", ".part")))
+    return {Path(path): files[path].st_size for path in finished}
 
 
 def clear() -> None:
     """Remove the cache's own files, and the folders that this empties."""
-    for path in _own_files():
+    for path in map(Path, _own_files()):
         path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             path.parent.rmdir()

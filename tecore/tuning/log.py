@@ -12,11 +12,12 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from tecore._version import __version__
 from tecore.catalog.spec import Config, Spec
 from tecore.compiler.request import TVM_FFI_VERSION, TVM_VERSION
+from tecore.runtime import outputs
 from tecore.runtime.tune_logs import FORMAT_VERSION, Record
 
 VERSIONS = {"tecore": __version__, "tvm": TVM_VERSION, "tvm_ffi": TVM_FFI_VERSION}
@@ -171,28 +172,19 @@ def outcomes(records: Iterable[Record]) -> list[Outcome]:
     return found
 
 
-def check_ours(path: Path) -> None:
-    """Never add lines to a file of another kind. A log may have some damaged ones."""
-    if not path.exists():
-        return
-    if not path.is_file():
-        raise ValueError(f"the log {path} is not a regular file")
-    with open(path, "rb") as file:
-        lines = [line for line in file.read(1 << 20).splitlines() if line.strip(b"\xef\xbb\xbf \t")]
-    if 2 * sum(bool(_RECORD.match(line)) for line in lines) < len(lines):
-        raise ValueError(
-            f"{path} is not a tuning log in UTF-8, so records cannot be added to it; name another"
-        )
+def _is_log(file: BinaryIO) -> bool:
+    """A log may have some damaged lines."""
+    lines = [line for line in file.read(1 << 20).splitlines() if line.strip(b"\xef\xbb\xbf \t")]
+    return 2 * sum(bool(_RECORD.match(line)) for line in lines) >= len(lines)
 
 
-def check_writable(path: Path) -> None:
-    """Fail now, and not after a search."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    open(path, "ab").close()
+LOG = outputs.Kind("a tuning log in UTF-8", _is_log)
 
 
 def append(path: Path, outcome: Outcome) -> None:
     line = json.dumps(outcome.to_json(), separators=(",", ":")).encode() + b"\n"
+    path = outputs.check(path, LOG)
+    path.parent.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
     with open(descriptor, "ab") as file:
         with contextlib.suppress(OSError):  # without locks, one appending write is still whole

@@ -9,9 +9,12 @@ from dataclasses import replace
 from html import escape
 
 from tecore.bench.plot import BLUE, GREEN, GREY, ORANGE, PINK, RED, Axis, Plot, round_ticks
+from tecore.runtime import outputs
 from tecore.tuning import table
 from tecore.tuning.log import Outcome
 
+_START = '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><title>tecore tune</title>'
+REPORT = outputs.Kind("a report of `tecore tune`", outputs.starting_with(_START.encode()))
 _STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; color: #1c1e21; background: white;
        max-width: 1080px; margin: 24px auto; padding: 0 16px }
@@ -136,6 +139,5 @@ def html(outcomes: Sequence[Outcome]) -> str:
             f'<div class="searches">{"".join(map(_search, own))}</div>',
             f"<h3>Results</h3>{_table(own)}",
         ]
-    head = f'<meta charset="utf-8"><title>tecore tune</title><style>{_STYLE}</style>'
     body = "\n".join(parts)
-    return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n{body}\n</body></html>\n'
+    return f"{_START}<style>{_STYLE}</style></head><body>\n{body}\n</body></html>\n"

@@ -135,8 +135,8 @@ def test_a_mistake_gets_one_line(tecore_says, arguments, message, tmp_path, monk
         ("tune --op rms_norm --budget 1e300", "up to 10000000"),
         (f"bench --tokens {'9' * 5000}", "up to 16384"),
         ("show linear --n -1 --k 8", "up to 4194304"),
-        ("bench --chart notes.txt", "did not write it"),
-        ("tune --report notes.txt", "did not write it"),
+        ("bench --chart notes.txt", "is not a chart"),
+        ("tune --report notes.txt", "is not a report"),
     ],
     ids=lambda text: text[:40],
 )

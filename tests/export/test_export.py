@@ -82,15 +82,15 @@ def empty_library(stored):
 # Building
 
 
-def test_a_failed_build_leaves_the_output_as_it_was(tmp_path, monkeypatch):
-    output = tmp_path / "kernels.so"
-    output.write_bytes(b"yesterday's")
+def test_a_failed_build_leaves_the_output_as_it_was(built, tmp_path, monkeypatch):
+    output, before = tmp_path / "kernels.so", built(GENERIC, "rms_norm").read_bytes()
+    output.write_bytes(before)
 
     def fails(error, match):
         with pytest.raises(error, match=match):
             tecore.build(output, ops="rms_norm", dtype="float32")
         assert list(tmp_path.iterdir()) == [output]
-        assert output.read_bytes() == b"yesterday's"
+        assert output.read_bytes() == before
 
     def refuse(*_):
         raise OSError(28, "No space left on device")

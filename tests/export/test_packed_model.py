@@ -81,9 +81,15 @@ def test_a_bad_file_is_named(folder, tmp_path):
         (b"", "not from `tecore pack`"),
         ((folder / "kernels.h").read_bytes(), "not from `tecore pack`"),
         (data[:-1], "cut off"),
-        (data[:8] + b"\2" + data[9:], "another format version"),
-        *((data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :], "damaged") for at in (16, 31, 999)),
+        (data[:8] + b"\3" + data[9:], "another format version"),
+        (data[:8] + b"\1" + data[9:], "damaged"),
     ]
+    anywhere = np.random.default_rng(0).integers(40, len(data), 40)
+    for at in 16, 31, 999, len(data) - 1, *anywhere:
+        cases.append((data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :], "damaged"))
+    signs = np.frombuffer(data, np.uint64).copy()
+    signs[[-100, -200]] ^= np.uint64(1 << 63)  # these cancel in a sum of whole words
+    cases.append((signs.tobytes(), "damaged"))
     for content, message in cases:
         (tmp_path / "bad").write_bytes(content)
         assert message in run([program, tmp_path / "bad"], status=4).stderr

@@ -265,3 +265,26 @@ def test_a_full_cache_disk_warns_once_and_keeps_no_partial_file(root, monkeypatc
 @pytest.mark.filterwarnings("error")
 def test_clearing_during_a_build_is_harmless(root):
     assert cache.fetch(TARGET, NAME, lambda: cache.clear() or b"made") == b"made"
+
+
+def test_the_least_recently_used_entries_make_room(tmp_path, monkeypatch):
+    monkeypatch.setenv("TECORE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TECORE_CACHE_MB", "1")
+    target, names = tecore.targets.host_target(), [f"k{n}-{n:024x}.obj" for n in range(5)]
+
+    def store(name, size):
+        cache.fetch(target, name, lambda: bytes(size))
+        return {path.name for path in cache.entries()}
+
+    for age, name in enumerate(names[:3]):
+        store(name, 300_000)
+        os.utime(cache.path_of(target, name), (age, age))
+    (notes := cache.path_of(target, "notes.txt")).write_bytes(bytes(2_000_000))
+    os.utime(notes, (0, 0))
+    assert cache.read(target, names[0])
+    assert store(names[3], 300_000) == {names[0], names[2], names[3]}
+    assert store(names[4], 1_500_000) == {names[4]}
+    assert notes.exists()
+    monkeypatch.setenv("TECORE_CACHE_MB", "1G")
+    with pytest.raises(ValueError, match="TECORE_CACHE_MB is '1G'"):
+        store(names[0], 1)

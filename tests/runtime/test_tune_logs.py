@@ -20,7 +20,7 @@ import tecore
 from tecore.api import dispatch
 from tecore.catalog import all_ops
 from tecore.catalog.spec import Spec
-from tecore.runtime import manifest, tune_logs
+from tecore.runtime import manifest, outputs, tune_logs
 from tecore.targets import parse_target
 from tecore.tuning import log, report
 from tecore.tuning.moves import Moves
@@ -127,7 +127,7 @@ def test_a_format_has_its_own_record(logs):
 def test_records_are_added_only_to_a_log(tmp_path, text, ours):
     (tmp_path / "file").write_text(text, "utf-8")
     with contextlib.nullcontext() if ours else pytest.raises(ValueError, match="not a tuning log"):
-        log.check_ours(tmp_path / "file")
+        outputs.check(tmp_path / "file", log.LOG)
 
 
 @pytest.mark.parametrize(

@@ -26,15 +26,26 @@ static inline void tecore_decoder_close(tecore_decoder *decoder) {
   memset(decoder, 0, sizeof *decoder);
 }
 
-static inline const char *tecore_fault_of_(const int64_t *words, int64_t bytes) {
+/* Version 1's covers the step alone. Later ones cover the weights too, 32 bits to a digit. */
+static inline uint64_t tecore_checksum_(const int64_t *words) {
+  const uint64_t base = ${CHECKSUM_BASE}u, square = base * base;
   uint64_t sum = 0;
+  if (words[$VERSION] == 1)
+    for (int64_t i = $CHECKSUM + 1; i < words[$WORDS]; i++)
+      sum = sum * 1099511628211u + (uint64_t)words[i];
+  else
+    for (int64_t i = $CHECKSUM + 1, stop = words[$FILE_BYTES] / 8; i < stop; i++)
+      sum = sum * square + ((uint32_t)words[i] * base + ((uint64_t)words[i] >> 32));
+  return sum;
+}
+
+static inline const char *tecore_fault_of_(const int64_t *words, int64_t bytes) {
   if (words[$MAGIC] != $MAGIC_VALUE) return "it is not from `tecore pack`";
-  if (words[$VERSION] != $VERSION_VALUE) return "it has another format version; pack it again";
+  if (words[$VERSION] < 1 || words[$VERSION] > $VERSION_VALUE)
+    return "it has another format version; pack it again";
   if (words[$FILE_BYTES] > bytes) return "it is cut off";
   if (words[$WORDS] < $REPLAY || words[$WORDS] > bytes / 8) return "it is damaged";
-  for (int64_t i = $CHECKSUM + 1; i < words[$WORDS]; i++)
-    sum = sum * 1099511628211u + (uint64_t)words[i];
-  return sum == (uint64_t)words[$CHECKSUM] ? NULL : "it is damaged";
+  return tecore_checksum_(words) == (uint64_t)words[$CHECKSUM] ? NULL : "it is damaged";
 }
 
 static inline tecore_status tecore_load_(tecore_decoder *decoder, const char *path,
@@ -70,7 +81,7 @@ static inline tecore_status tecore_load_(tecore_decoder *decoder, const char *pa
   return TECORE_OK;
 }
 
-/* Maps the file, which must not change until `tecore_decoder_close`. */
+/* Maps the file and reads it once to check it. It must not change until `tecore_decoder_close`. */
 static inline tecore_status tecore_decoder_open(tecore_decoder *decoder, const char *path,
                                                 tecore_error *error) {
   memset(decoder, 0, sizeof *decoder);
