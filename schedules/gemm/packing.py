@@ -103,10 +103,12 @@ def open_bare(panels: Panels, call: Arguments) -> tuple[Expr, Expr, Pointer]:
 
 
 def check_order(call: Arguments, k: Expr) -> None:
+    """A routed kernel may be given one order for each expert."""
     with ir.when(call.order.present):
         count, worst = call.order.count, ir.Cell(tirx.const(0, "uint32"))
-        call.require(count == k, "order has {} entries; wanted K, {}", count, k)
-        with ir.loop(k) as at:
+        fits = tirx.any(count == k, count == getattr(call, "experts", 1) * k)
+        call.require(fits, "order has {} entries; wanted K, {}", count, k)
+        with ir.loop(count) as at:
             worst.set(tirx.max(worst.live, call.order.data.view("uint32")[at]))
         call.require(ir.index(worst.get()) < tirx.max(k, 1), "order has an entry outside K")
 

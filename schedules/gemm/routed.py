@@ -19,6 +19,7 @@ from tecore.schedules.context import Context
 from tecore.schedules.gemm import packing
 from tecore.schedules.gemm.driver import Blocks, product_of
 from tecore.schedules.gemm.forms import form_of
+from tecore.schedules.gemm.grouped import GroupedProduct
 from tecore.schedules.gemm.product import DECODE_ROWS
 from tecore.schedules.gemm.sharing import FETCH_COST, PACK_COST
 
@@ -139,6 +140,9 @@ class _Routed:
                 for bound in (low, high)
             )
             left = ir.let(expert * width)
+            if isinstance(self.product, GroupedProduct):
+                skipped = ir.select(call.order.count > self.k, expert * self.k, 0)
+                self.product.order = (call.order.data + skipped).fixed()
             form.source = lambda slot: call.input.row(self.pairs[slot] // self.share)
             form.target = lambda slot: call.out.row(self.pairs[slot]) + (0 - left)
 

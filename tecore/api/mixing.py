@@ -33,19 +33,22 @@ def mix(
     products: tuple[Product, Product],
     sizes: tuple[int, int, int],
 ) -> None:
-    """Run the experts on as many tokens at a time as the scratch holds. `sizes` is E, H, I."""
+    """Run the experts on as many tokens at a time as the scratch holds.
+
+    `sizes` is E, H, and the count of each expert's results in the first product.
+    """
     count, hidden, width = sizes
     out, x = arrays.sliceable(out, "out", written=True), arrays.sliceable(x, "x")
     ids = arrays.sliceable(ids, "topk_ids")
     weights = None if weights is None else arrays.sliceable(weights, "topk_weights")
     _check_shapes(out, x, weights, ids, hidden)
     tokens, k = ids.shape
-    parts = -(-tokens // max(1, SCRATCH_BYTES // max(4 * k * (2 * width + hidden), 1)))
+    parts = -(-tokens // max(1, SCRATCH_BYTES // max(4 * k * (width + hidden), 1)))
 
     def run(out: Array, x: Array, weights: Array | None, ids: Array) -> None:
         pairs = ids.shape[0] * k
-        room = _room(pairs * (2 * width + hidden))
-        inner = room[: pairs * 2 * width].reshape(pairs, 2 * width)
+        room = _room(pairs * (width + hidden))
+        inner = room[: pairs * width].reshape(pairs, width)
         stages(out, x, weights, ids, products, inner, room[inner.size :].reshape(pairs, hidden))
 
     if parts > 1 or any(_may_overlap(out, each) for each in (x, ids)):

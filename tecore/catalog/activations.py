@@ -72,15 +72,28 @@ def gelu_tanh_and_mul(x: te.Tensor) -> te.Tensor:
     return _gated(x, _gelu_tanh)
 
 
+def _clamped_swiglu(gate: Expr, up: Expr) -> Expr:
+    return (te.max(te.min(up, 7.0), -7.0) + 1.0) * _gelu_quick(te.min(gate, 7.0))
+
+
 @built_in(ratio=2)
 def swigluoai(x: te.Tensor) -> te.Tensor:
     """gpt-oss's clamped activation, whose gates and values alternate."""
+    half = x.shape[0] // 2
+    return te.compute((half,), lambda j: _clamped_swiglu(x[2 * j], x[2 * j + 1]), "gated")
 
-    def element(j: Expr) -> Expr:
-        gate, up = te.min(x[2 * j], 7.0), te.max(te.min(x[2 * j + 1], 7.0), -7.0)
-        return (up + 1.0) * _gelu_quick(gate)
 
-    return te.compute((x.shape[0] // 2,), element, "gated")
+@built_in(ratio=2)
+def swigluoai_halves(x: te.Tensor) -> te.Tensor:
+    """gpt-oss's clamped activation, with the gates in the first half of each row."""
+    half = x.shape[0] // 2
+    return te.compute((half,), lambda j: _clamped_swiglu(x[j], x[half + j]), "gated")
+
+
+@built_in(elementwise=True)
+def squared_relu(x: te.Tensor) -> te.Tensor:
+    """max(x, 0) squared."""
+    return te.compute(x.shape, lambda j: te.max(x[j], 0.0) * te.max(x[j], 0.0), "squared")
 
 
 @built_in(elementwise=True)
@@ -114,8 +127,17 @@ def _expected_gelu_quick(x: Array, up: Any = 1.0, cap: float = math.inf) -> Expe
     return _times_share(gate, sigmoid(1.702 * gate), -1.702 * gate, up, x.dtype)
 
 
+def _expected_clamped_swiglu(gate: Array, up: Array) -> Expected:
+    return _expected_gelu_quick(gate, np.clip(wide(up), -7, 7) + 1, 7)
+
+
 def _expected_swigluoai(x: Array) -> Expected:
-    return _expected_gelu_quick(x[..., ::2], np.clip(wide(x[..., 1::2]), -7, 7) + 1, 7)
+    return _expected_clamped_swiglu(x[..., ::2], x[..., 1::2])
+
+
+def _expected_squared_relu(x: Array) -> Expected:
+    value = np.maximum(wide(x), 0) ** 2
+    return rounded_once(value, F32_EPS * value + F32_TINY, x.dtype)
 
 
 def _expected_soft_cap(x: Array, cap: float) -> Expected:
@@ -156,5 +178,7 @@ OPS = [
     ),
     op_of(gelu_quick, _expected_gelu_quick, group="small"),
     op_of(swigluoai, _expected_swigluoai),
+    op_of(swigluoai_halves, _halves(_expected_clamped_swiglu)),
+    op_of(squared_relu, _expected_squared_relu),
     op_of(soft_cap, _expected_soft_cap),
 ]

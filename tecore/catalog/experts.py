@@ -41,6 +41,11 @@ def total(values: te.Tensor) -> te.Tensor:
     return te.compute((), lambda: te.sum(values[k], axis=k), "total")
 
 
+def largest(values: te.Tensor) -> te.Tensor:
+    k = te.reduce_axis((0, values.shape[0]), "k")
+    return te.compute((), lambda: te.max(values[k], axis=k), "largest")
+
+
 def weighted_sum(so_far: te.Tensor, result: te.Tensor, weight: Expr) -> te.Tensor:
     return te.compute(so_far.shape, lambda j: result[j] * weight + so_far[j], "weighted_sum")
 
@@ -53,6 +58,17 @@ def _route_sample(
     arguments = {**outputs, "logits": logits, "sigmoid": sigmoid, "renormalize": renormalize}
     verify = partial(reference.check_routing, logits, sigmoid, renormalize)
     return Sample(f"{tokens}x{experts}", arguments, list(outputs), verify)
+
+
+def _by_score_sample(spec: Spec, tokens: int, sigmoid: bool = False) -> Sample:
+    logits, bias = normal(0, (tokens, 60), spec.dtype, 2), normal(1, (60,), "float32", 0.1)
+    scales = np.linspace(0.5, 2, 60, dtype=np.float32)
+    outputs = {"weights": blank((tokens, 6), np.float32), "ids": blank((tokens, 6), np.int32)}
+    rule: dict[str, Any] = {"logits": logits, "sigmoid": sigmoid, "renormalize": sigmoid}
+    rule |= {"bias": bias, "groups": 5, "top_groups": 2, "group_best": 1 + sigmoid}
+    rule |= {"scale": 2.5, "expert_scales": scales, "eps": 1e-6}
+    verify = partial(reference.check_routing_by_score, **rule)
+    return Sample(f"{tokens}x60", {**outputs, **rule}, list(outputs), verify)
 
 
 def _combine_sample(spec: Spec, tokens: int, hidden: int = 2048) -> Sample:
@@ -76,12 +92,13 @@ def _routed_sample(spec: Spec, tokens: int, experts: int = 7, *, plain: Op) -> S
     assert whole.matrix
     x, matrix = whole.arguments["input"], whole.matrix
     if prologue:
-        x = normal(0, (tokens, 2 * x.shape[1]), spec.dtype)
+        ratio = 2 if prologue in {*GATES.values(), *ACTIVATIONS_OF_HALVES.values()} else 1
+        x = normal(0, (tokens, ratio * x.shape[1]), spec.dtype)
     ids = np.random.default_rng(0).integers(experts, size=2 * tokens).astype(np.int32)
     routing = {"input": x, "ids": ids, "experts": experts, "out": blank((len(ids), width), "f4")}
 
     def verify(got: Array) -> None:
-        rows = reference.gated(x, GATES_BY_OP[prologue]) if prologue else x
+        rows = reference.activated(x, prologue) if prologue else x
         reference.check_routed(got, rows.repeat(2, axis=0), matrix(), ids)
 
     steps = whole.steps
@@ -108,7 +125,9 @@ GATES = {
     "gelu_tanh": "gelu_tanh_and_mul",
     "swigluoai": "swigluoai",
 }
-GATES_BY_OP = {op: name for name, op in GATES.items()}
+ACTIVATIONS = GATES | {"relu2": "squared_relu"}
+# The same, where the gate is a product of its own and so cannot alternate with the up.
+ACTIVATIONS_OF_HALVES = GATES | {"swigluoai": "swigluoai_halves"}
 
 
 def _routed(plain: Op) -> Op:
@@ -121,8 +140,8 @@ def _routed(plain: Op) -> Op:
             spec.dtype != "float32" and not plain.arithmetic
         )
         wide = spec.of_op(spec.op, "float32").varied(weights=held)
-        products = [spec, *(wide.varied(prologue=gate) for gate in GATES.values())]
-        others = [Spec(op, spec.dtype) for op in ("route", "combine_experts")]
+        products = [spec, *(wide.varied(prologue=op) for op in ACTIVATIONS.values())]
+        others = [Spec(op, spec.dtype) for op in ("route", "route_by_score", "combine_experts")]
         if plain.name == "linear":  # for the ops with vLLM's signatures
             products += [
                 each.varied(bare="1")
@@ -154,6 +173,13 @@ OPS = [
         "routing:route",
         sample=_route_sample,
         checks=either("sigmoid", either("renormalize", [{"tokens": 131}])),
+        group="experts",
+    ),
+    Op(
+        "route_by_score",
+        "routing:route_by_score",
+        sample=_by_score_sample,
+        checks=either("sigmoid", [{"tokens": 131}]),
         group="experts",
     ),
     replace(

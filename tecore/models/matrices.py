@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from tecore.api.grouped import GroupedLinear
-from tecore.api.layers import Layer, Linear, QuantLinear
-from tecore.catalog.grouped import quantiser_of
+from tecore.api.layers import Layer, QuantLinear
+from tecore.api.quantize import check_quantize as check_quantize
+from tecore.api.quantize import quantiser_specs, quantized_layer
 from tecore.catalog.spec import Spec
 from tecore.formats.format import WHOLE_ROW
 from tecore.formats.gguf_types import GGUF_TYPES
@@ -22,14 +23,6 @@ from tecore.formats.weights import GROUP_SIZES, coded, weight_format
 
 #: Arrays with an entry for each output: "bias", and those that a layer's constructor takes.
 Rows = dict[str, np.ndarray]
-
-_QUANTIZE = (None, "int4", "int8-grouped", "int8")
-
-
-def check_quantize(quantize: Any) -> str | None:
-    if not isinstance(quantize, str | None) or quantize not in _QUANTIZE:
-        raise ValueError(f'quantize is {quantize!r}; wanted None, "int4", "int8-grouped" or "int8"')
-    return quantize
 
 
 # Each form gives the name of its weights' Format, and makes a layer.
@@ -44,11 +37,7 @@ class Floats:
         return weight_format(self.quantize or self.dtype).name
 
     def layer(self, rows: Rows) -> Layer:
-        if self.quantize == "int8":
-            return QuantLinear(rows["weight"], backend="te", symmetric=False)
-        if self.quantize:
-            return GroupedLinear(rows["weight"], bits=4 if self.quantize == "int4" else 8)
-        return Linear(rows["weight"], backend="te")
+        return quantized_layer(rows["weight"], self.quantize)
 
 
 @dataclass(frozen=True)
@@ -142,11 +131,8 @@ class Matrix:
 
     def quantiser(self) -> list[Spec]:
         """The kernel that quantises it while it is loaded, if one does."""
-        if not (isinstance(self.form, Floats) and self.form.quantize):
-            return []
-        if self.form.quantize == "int8":
-            return [Spec("dynamic_quant", self.form.dtype)]
-        return [quantiser_of(self.format, self.form.dtype)]
+        form = self.form
+        return quantiser_specs(form.quantize, form.dtype) if isinstance(form, Floats) else []
 
     def with_bias(self, read: Callable[[], np.ndarray]) -> Matrix:
         return replace(self, read=lambda: self.read() | {"bias": read().astype(np.float32)})

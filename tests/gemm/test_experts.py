@@ -93,6 +93,38 @@ def test_gguf_weights_of_two_types(rng):
     )
 
 
+def test_squared_relu_has_no_gate(rng):
+    w13, w2, b13, b2 = weights_of(rng, 3, 24, 11, F32)
+    up, biases = w13[:, :11], (b13[:, :11], b2)
+    x, routing = normal(rng, (40, 24), F32), routing_of(rng, 40, 3, 2)
+    got = tecore.Experts(up, w2, *biases, act="relu2")(x, *routing)
+    assert_near(got, reference.mixture(x, up, w2, biases, *routing, "relu2"), 1e-5)
+
+
+def test_a_gate_of_another_kind_than_the_up(rng):
+    w13, w2, _, _ = weights_of(rng, 3, 32, 11, F32)
+    gate = random_tensor(rng, "MXFP4", 33, 1)
+    w13[:, ::2] = values_of(gate, "MXFP4").reshape(3, 11, 32)
+    up, down = (tecore.Linear(each.reshape(-1, each.shape[2])) for each in (w13[:, 1::2], w2))
+    gate = tecore.GroupedLinear.from_gguf(gate, "MXFP4")
+    experts = tecore.Experts.from_layers(up, down, 3, act="swigluoai", gate=gate)
+    x, routing = normal(rng, (40, 32), F32, 5), routing_of(rng, 40, 3, 2)
+    wanted = reference.mixture(x, w13, w2, (None, None), *routing, "swigluoai")
+    assert_near(pickle.loads(pickle.dumps(experts))(x, *routing), wanted, 0.05)
+    with pytest.raises(ValueError, match="wanted 32 -> 33, as up is"):
+        tecore.Experts.from_layers(up, down, 3, gate=down)
+
+
+def test_threads_share_one_tokens_sum(rng):
+    results, weights = normal(rng, (8, 5003), F32), rng.random((1, 8), F32)
+    outs = np.empty((2, 1, 5003), F32)
+    for out, team in zip(outs, (1, 7), strict=True):
+        with threads(team):
+            mixing._COMBINE[out.dtype](out, results, weights, None)
+    reference.combined(results, weights, F32).check(outs[1])
+    np.testing.assert_array_equal(*outs)
+
+
 @pytest.mark.parametrize("dtype", [BF16], ids=str)
 @pytest.mark.parametrize(("tokens", "skip"), [(1, False), (77, False), (5, True), (0, False)])
 def test_with_the_signatures_of_vllm(dtype, tokens, skip, rng):
@@ -168,3 +200,49 @@ def test_routing_ranks_nan_last():
     assert tecore.route(logits, 4)[1].tolist() == [[2, 4, 1, 0], [0, 1, 2, 3]]
     with pytest.raises(ValueError, match="k is 6; wanted 1 to 5"):
         tecore.route(logits, 6)
+
+
+@given(seeds, st.integers(1, 8), st.integers(2, 40), st.booleans(), st.booleans())
+def test_routing_with_a_bias_groups_and_scales(seed, groups, size, sigmoid, renormalize):
+    rng = np.random.default_rng(seed)
+    count, top = groups * size, int(rng.integers(1, groups + 1))
+    logits, k = normal(rng, (2, 5, count), F32, 2), int(rng.integers(1, top * size + 1))
+    rule = {"groups": groups, "top_groups": top, "group_best": int(rng.integers(1, 3))}
+    rule |= {"scale": 2.5, "eps": float(rng.choice([0, 0.01]))}
+    rule |= {name: normal(rng, (count,), F32) for name in ("bias", "expert_scales")[: seed % 3]}
+    found = tecore.route(logits, k, "sigmoid" if sigmoid else "softmax", renormalize, **rule)
+    reference.check_routing_by_score(
+        *found, logits=logits, sigmoid=sigmoid, renormalize=renormalize, **rule
+    )
+
+
+def test_routing_as_deepseek_v3_does(rng):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
+
+    router = DeepseekV3TopkRouter(transformers.DeepseekV3Config(hidden_size=256))
+    logits, bias = normal(rng, (50, 256), F32), normal(rng, (256,), F32, 0.2) - 1
+    router.weight.data, router.e_score_correction_bias = torch.eye(256), torch.tensor(bias)
+    _, weights, ids = (each.detach().numpy() for each in router(torch.tensor(logits)))
+    rule = {"groups": 8, "top_groups": 4, "group_best": 2, "scale": 2.5}
+    tables = np.zeros((2, 50, 256))
+    np.put_along_axis(tables[0], ids, weights, 1)
+    weights, ids = tecore.route(logits, 8, "sigmoid", bias=bias, **rule)
+    np.put_along_axis(tables[1], ids, weights, 1)
+    np.testing.assert_allclose(*tables, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        ({"groups": 5}, "groups is 5; wanted a divisor of the 12"),
+        ({"groups": 0}, "groups is 0"),
+        ({"groups": 6}, "top_groups is 1; wanted 2 to 6"),
+        ({"groups": 2, "top_groups": 3}, "top_groups is 3; wanted 1 to 2"),
+        ({"groups": 12, "top_groups": 3, "group_best": 2}, "group_best is 2; wanted 1 to 1"),
+        ({"bias": np.zeros(11, F32)}, "bias has length 11"),
+    ],
+)
+def test_bad_routing_rules_are_named(rule, message):
+    with pytest.raises(ValueError, match=message):
+        tecore.route(np.zeros((1, 12), F32), 3, **rule)

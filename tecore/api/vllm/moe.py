@@ -87,7 +87,7 @@ def cpu_fused_moe(
         if array is not None and (found := arrays.dtype_name(array.dtype)) != dtype:
             raise TypeError(f"{name} has dtype {found}; wanted {dtype}, as input has")
 
-    sizes = up.shape[0], up.shape[2], down.shape[2]
+    sizes = up.shape[0], up.shape[2], up.shape[1]
 
     def product(call: Callable[..., None], rows: Array, bias: Array | None) -> Product:
         return lambda out, x, ids: call(out, x, rows, bias, ids, sizes[0])
