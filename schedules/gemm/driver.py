@@ -123,8 +123,8 @@ class Blocks:
             item.set(take())
 
 
-def linear(context: Context) -> None:
-    product = product_of(context)
+def linear(context: Context, product: Product | None = None) -> None:
+    product = product or product_of(context)
     form = form_of(context, product.instruction.a_offset)
     packed = Operand("panels", "uint8", ("bytes",))
     with context.entry(*form.parameters(packed, *product.parameters())) as call:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tvm import tirx
 
 from tecore import ir
@@ -18,6 +20,8 @@ from tecore.schedules.gemm.unpacking import ChunkReader
 from tecore.schedules.rowwise.sweeps import RowSchedule
 
 _GRAIN = 1 << 14  # weights worth a thread
+
+ReadRow = Callable[[Pointer, Expr, Expr, Pointer], None]  # (panel, column, K, float32 row)
 
 
 def _grouped_row(
@@ -44,15 +48,17 @@ def _plain_row(panels: Panels, panel: Pointer, column: Expr, k: Expr, row: Point
 
 
 def plain_rows(context: Context) -> None:
-    _rows(context, packing.plain_panels(context)[1])
+    rows(context, packing.plain_panels(context)[1])
 
 
 def grouped_rows(context: Context) -> None:
-    _rows(context, grouped_panels(context)[1])
+    rows(context, grouped_panels(context)[1])
 
 
-def _rows(context: Context, panels: Panels) -> None:
-    dtype, grouped, scaled = context.dtype, panels.format.grouped, panels.format.name == "int8"
+def rows(context: Context, panels: Panels, read_row: ReadRow | None = None) -> None:
+    """`read_row` is for weights that are neither plain nor integer codes."""
+    dtype, scaled = context.dtype, panels.format.name == "int8"
+    grouped = panels.format.grouped and read_row is None
     with context.entry(
         Operand("out", dtype, (ROWS, "k"), written=True),
         Operand("indices", "int64", (ANY_SHAPE, "rows")),
@@ -72,7 +78,7 @@ def _rows(context: Context, panels: Panels) -> None:
             inside = tirx.all(indices[nth] >= 0, indices[nth] < n)
             call.require(inside, "indices[{}] is {}; wanted 0 to {}", nth, indices[nth], n - 1)
         tasks = ir.let(ir.clamp(count * k // _GRAIN, 1, call.threads))
-        held = "float32" if grouped else panels.format.name
+        held = "float32" if panels.format.grouped else panels.format.name
         with (
             ir.parallel(tasks) as task,
             ir.scratch(*[(held, panels.padded(k))] * 2) as (row, spare),
@@ -86,6 +92,8 @@ def _rows(context: Context, panels: Panels) -> None:
                     _grouped_row(context, panels, *place, Pointer(ordered, held))
                     with ir.when(call.order.present), ir.loop(k) as at:
                         row[ir.index(call.order.data[at])] = spare[at]
+                elif read_row:
+                    read_row(*place, row)
                 else:
                     _plain_row(panels, *place, row)
                 schedule = RowSchedule(context.unit, k)

@@ -173,7 +173,8 @@ def is_searched(form: Format) -> bool:
 
 
 _FIRST = [each.name for each in (*GGUF_TYPES, *ALIASES.values())]
-_GROUPED = list(dict.fromkeys([*_FIRST, *(name for name, f in FORMATS.items() if f.grouped)]))
+_INTEGER = [name for name, form in FORMATS.items() if form.grouped and not name.startswith("fp8")]
+_GROUPED = list(dict.fromkeys([*_FIRST, *_INTEGER]))
 _packed = partial(
     Op,
     space="gemm.grouped:SPACE",

@@ -93,6 +93,12 @@ class Format:
     def largest_level(self) -> int:
         return max(self.levels, default=(1 << self.bits) - 1)
 
+    def stored_widths(self, k: int) -> list[int]:
+        """The bytes of a row of `k` weights, in each array that the format's packer takes."""
+        if self.unpack:
+            return [k // self.block * self.file_bytes]
+        return [k, *((k // each.span if each.span else 1) * each.nbytes for each in self.fields)]
+
     def check_depth(self, k: int) -> None:
         multiple = max(field.span for field in self.fields)
         if multiple != WHOLE_ROW and k % multiple:
