@@ -24,6 +24,7 @@ from tecore.api.functional import (
 from tecore.api.grouped import GroupedLinear
 from tecore.api.kv_cache import AttentionPlan, KVCache, attention
 from tecore.api.layers import Linear, QuantLinear
+from tecore.api.recurrent import causal_conv, gated_delta_rule, mamba2_scan
 from tecore.api.rowwise import (
     RowwiseOp,
     gelu,
@@ -70,9 +71,11 @@ __all__ = [
     "attention",
     "bfmmla",
     "build",
+    "causal_conv",
     "dynamic_scaled_int8_quant",
     "fused_add_rms_norm",
     "fused_add_rms_norm_quant",
+    "gated_delta_rule",
     "gelu",
     "gelu_and_mul",
     "gelu_quick",
@@ -83,6 +86,7 @@ __all__ = [
     "kernels",
     "layer_norm",
     "load",
+    "mamba2_scan",
     "ops",
     "rms_norm",
     "rms_norm_quant",

@@ -17,7 +17,8 @@ import torch
 
 from tecore.bench.calls import Call, in_turn
 from tecore.bench.peers import Peer, Work
-from tecore.bench.peers.tensors import Tensor, tensors, writing
+from tecore.bench.peers.tensors import Tensor, array, tensor, tensors, writing
+from tecore.catalog.recurrent_ops import PANEL, matrices_of
 
 
 def load() -> Peer:
@@ -47,6 +48,7 @@ def load() -> Peer:
             "quant_linear": [_quant_linear],
             "cache_write": [_cache_write],
             "attention": [_attention],
+            "gated_delta_rule": [_delta_rule],
         },
     )
 
@@ -196,3 +198,33 @@ def _attention(work: Work) -> Call:
         True, slopes, window, table, work["softcap"], plan, sinks, None,
     )  # fmt: skip
     return writing(run, out)
+
+
+def _delta_rule(work: Work) -> Call:
+    """As vLLM's layer calls it: a fused op for decodes, and its gates and chunks for a prefill."""
+    query, key, value, a, b, bias = tensors(work, "query", "key", "value", "a", "b", "bias")
+    rows, a_log = (query[None], key[None], value[None]), tensor(np.log(-work["rate"]))
+    starts, slots = tensor(work["starts"]), tensor(work["slots"][:, 0])
+    bias, value_dim = bias.to(query.dtype), value.shape[-1]
+    first = tensor(matrices_of(work["states"], value_dim)).contiguous()
+    pools = [first, *(first.clone() for _ in range(work.copies - 1))]
+
+    def decode(states: Tensor) -> Callable[[], Any]:
+        arguments = a_log, bias, *rows, a, b, states, slots, starts, True, 1.0, 20.0
+        return _op("fused_sigmoid_gating_delta_rule_update_cpu", *arguments)
+
+    gates, chunks = (
+        _op("fused_gdn_gating_cpu", a_log, a, b, bias),
+        _op("chunk_gated_delta_rule_cpu"),
+    )
+
+    def prefill() -> Tensor:
+        return chunks(*rows, *gates(), first, True, starts, False, True, slots, 1e-6)[0]
+
+    def outputs(out: Tensor) -> list[Any]:
+        panels = first.unflatten(-1, (-1, PANEL)).transpose(-3, -2)
+        return [array(out.reshape(value.shape)), array(panels)]
+
+    if work.case.regime == "prefill":
+        return Call(prefill, outputs)
+    return Call(in_turn([decode(each) for each in pools]), outputs, period=work.copies)

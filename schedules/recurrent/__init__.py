@@ -1,0 +1,1 @@
+"""Layers that keep a state: the causal convolution, the gated delta rule and Mamba-2's scan."""
