@@ -2,38 +2,44 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tecore.catalog.spec import FLOAT_DTYPES, Spec
+from tecore.compiler import export, jobs, link
 from tecore.compiler.request import Choice, Request
 from tecore.runtime import arrays, cache, tune_logs
 from tecore.runtime import manifest as manifests
 from tecore.runtime.kernel import Kernel, KernelInfo
 from tecore.runtime.library import Library, files_of, lacking, open_library
 from tecore.runtime.manifest import KernelRecord, LibraryError
-from tecore.runtime.progress import say
+from tecore.runtime.progress import Progress, say
 from tecore.targets import Target, host_target, parse_target
 
 _lock = threading.RLock()
 _loaded: list[Library] = []  # newest first
 _built: dict[str, Library] = {}  # by request key
+_jobs: dict[str, jobs.Job[bytes]] = {}  # that `compiling` started, by request key
 _kernels: dict[tuple[Spec, Kernel | None], Kernel] = {}
 _used: dict[KernelInfo, None] = {}
 _announcing = threading.Event()
 _memos: list[dict[Any, Any]] = [_kernels]
 
 
-def _new_lock() -> None:
-    global _lock  # noqa: PLW0603 - a child cannot wait for a thread that it does not have
+def _forget_other_threads() -> None:
+    """A forked child cannot wait for a thread that it does not have."""
+    global _lock  # noqa: PLW0603
     _lock = threading.RLock()
+    _jobs.clear()
 
 
-os.register_at_fork(after_in_child=_new_lock)
+os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def memo() -> dict[Any, Any]:
@@ -114,12 +120,12 @@ def from_request(request: Request) -> Kernel:
     """A kernel from the cache or the compiler, whatever is loaded."""
     if reason := lacking(request.target):
         raise LibraryError(f"kernels for {request.target.name} cannot run here: {reason}")
-    name, origin = f"{request.file_stem}.so", "cache"
+    name, origin = _file_name(request), "cache"
     if (library := _built.get(request.key)) is None:
-        if data := cache.read(request.target, name):
+        if request.key not in _jobs and (data := cache.read(request.target, name)):
             library = open_library(cache.path_of(request.target, name), data, in_place=True)
         else:
-            library, origin = _compile(request, name), "compiled"
+            library, origin = _compile(request), "compiled"
         _built[request.key] = library
     record = dataclasses.replace(library._manifest.kernels[0], spec=request.spec)
     report_refusals(request, record)
@@ -141,18 +147,55 @@ def jit_enabled() -> bool:
     return setting in ("", "0", "false", "no", "off")
 
 
-def _compile(request: Request, name: str) -> Library:
+@contextlib.contextmanager
+def compiling(specs: Iterable[Spec], progress: bool = True) -> Iterator[None]:
+    """Compile those that are neither loaded nor cached, on every core, while the block runs.
+
+    In the block, `kernel` waits only for its own, and raises any error of its compiling. Leaving
+    the block waits for the rest, and an exception cancels them.
+    """
+    target = active_target()
+    held = {each.spec.compiled for library in _loaded for each in library._manifest.kernels}
+    wanted = specs if jit_enabled() and not lacking(target) else ()
+    requests = export.slowest_first(
+        request_for(s, target) for s in wanted if s.compiled not in held
+    )
+    missing = [each for each in requests if not _is_built(each)]
+    with Progress(f"compiling for {target}, once", len(missing), enabled=progress) as bar:
+
+        def build(request: Request) -> bytes:
+            library = _build(request)
+            bar.advance()
+            return library
+
+        with jobs.running([functools.partial(build, each) for each in missing]) as started:
+            _jobs.update(zip((each.key for each in missing), started, strict=True))
+            yield
+
+
+def _file_name(request: Request) -> str:
+    return f"{request.file_stem}.so"
+
+
+def _is_built(request: Request) -> bool:
+    return request.key in _built or bool(cache.read(request.target, _file_name(request)))
+
+
+def _build(request: Request) -> bytes:
+    return cache.fetch(request.target, _file_name(request), lambda: export.build_library([request]))
+
+
+def _compile(request: Request) -> Library:
     if not jit_enabled():
         raise RuntimeError(
             f"TECORE_DISABLE_JIT is set, and the kernel {request.spec.name} for "
             f"{request.target.name} is neither loaded nor cached; add it with `tecore build`"
         )
-    from tecore.compiler import export, link
-
-    if _announcing.is_set():
+    name, job = _file_name(request), _jobs.pop(request.key, None)
+    if _announcing.is_set() and job is None:
         say(f"tecore: compiling {request.spec.compiled.name} for {request.target.name}, once")
     try:
-        data = cache.fetch(request.target, name, lambda: export.build_library([request]))
+        data = job.result() if job else _build(request)
         stored = cache.read(request.target, name) == data
         return open_library(cache.path_of(request.target, name), data, in_place=stored)
     except (link.LinkError, LibraryError, OSError) as error:

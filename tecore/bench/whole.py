@@ -12,8 +12,6 @@ import tecore
 from tecore.api import dispatch
 from tecore.bench import limits, load
 from tecore.catalog.probes import probes
-from tecore.catalog.spec import Spec
-from tecore.compiler import export
 from tecore.models import ModelShape, read_model
 from tecore.models.decoder import Decoder, decoder_specs
 from tecore.runtime.progress import Progress
@@ -68,16 +66,13 @@ def _measure(source: str, dtype: str, quantize: str | None) -> Speed:
     return Speed(quantize or dtype, decoder.nbytes, *map(max, zip(*rounds, strict=True)))
 
 
-def measure(
-    source: str, forms: Sequence[str | None] = FORMS, compiled: bool = False
-) -> dict[str, Any]:
-    """`compiled` says that a loaded library has the kernels."""
+def measure(source: str, forms: Sequence[str | None] = FORMS) -> dict[str, Any]:
     model, threads = read_model(source), tecore.get_num_threads()
     for form in forms:  # the probe of memory reads as much again
         load.require_memory(2 * rough_bytes(model, form), f"timing {model.name}")
     specs = [spec for form in forms for spec in decoder_specs(source, form)]
-    if not compiled and dispatch.jit_enabled():
-        _compile([*specs, *probes(model.dtype)])
+    with dispatch.compiling([*specs, *probes(model.dtype)]):
+        pass  # so that no compiler runs beside the timing
     busy, speeds = load.busy_warning(threads), []
     with Progress("Timing", len(forms)) as progress:
         for form in forms:
@@ -90,12 +85,6 @@ def measure(
         "busy": busy or load.busy_warning(threads),
         "results": [vars(each) for each in speeds],
     }
-
-
-def _compile(specs: Sequence[Spec]) -> None:
-    """Into the cache, on every core at once; a Decoder would ask for one kernel after another."""
-    target = dispatch.active_target()
-    export.compile_all([dispatch.request_for(spec, target) for spec in specs], progress=True)
 
 
 def table(run: dict[str, Any]) -> str:

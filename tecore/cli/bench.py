@@ -93,7 +93,7 @@ def _whole_model(args: argparse.Namespace) -> str:
     try:
         from tecore.bench import whole
 
-        return whole.table(whole.measure(args.model, compiled=bool(args.kernels)))
+        return whole.table(whole.measure(args.model))
     except Exception as error:
         return f"Not timed: {error}"
 

@@ -33,6 +33,6 @@ def run(args: argparse.Namespace) -> int:
     if args.threads:
         tecore.set_num_threads(args.threads)
     forms = [None if each == "none" else each for each in args.quantize or ()] or whole.FORMS
-    speeds = whole.measure(args.model, forms, compiled=bool(args.kernels))
+    speeds = whole.measure(args.model, forms)
     print(json.dumps(speeds, indent=2) if args.json else whole.table(speeds))
     return 0

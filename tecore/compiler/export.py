@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tecore._version import __version__
-from tecore.compiler import link, pool
+from tecore.catalog import all_ops
+from tecore.compiler import jobs, link, pool
 from tecore.compiler.request import TVM_FFI_VERSION, TVM_VERSION, Request, digest, require_compiler
 from tecore.runtime import cache
 from tecore.runtime.manifest import KernelRecord, Manifest
 from tecore.runtime.progress import Progress
 from tecore.targets import Target
-from tecore.targets.cpu import usable_cores
 
 Compiled = tuple[dict[str, Any], bytes]  # what the compiler says of some code, and the code
-_MAX_WORKERS = 8  # each takes seconds to start
 
 
 def _cached(target: Target, stem: str, compile_it: Callable[[], Compiled]) -> Compiled:
@@ -52,31 +52,31 @@ def manifest_of(target: Target, records: Sequence[KernelRecord], model: str = ""
     return Manifest(target, tuple(records), versions, model)
 
 
-def _map(function: Callable[[Request], Compiled], requests: Sequence[Request]) -> list[Compiled]:
-    # A kernel's first call may come after the main thread has ended, when even this import fails.
-    if len(requests) == 1:
-        return [function(requests[0])]
-    from concurrent.futures import ThreadPoolExecutor
+def slowest_first(requests: Iterable[Request]) -> list[Request]:
+    """Without repeats, and in the order that keeps every core busy to the end."""
 
-    threads = ThreadPoolExecutor(min(usable_cores(), _MAX_WORKERS))
-    try:
-        return list(threads.map(function, requests))
-    finally:
-        threads.shutdown(cancel_futures=True)
+    def rank(request: Request) -> tuple[bool, bool]:
+        op = all_ops().get(request.spec.op)
+        return request.spec.op != "attention", not (op and op.group)  # the others are helpers
+
+    return sorted({request.key: request for request in requests}.values(), key=rank)
 
 
-def compile_all(requests: Sequence[Request], progress: bool = False) -> dict[str, Compiled]:
+def _compile_all(requests: Sequence[Request], progress: bool) -> dict[str, Compiled]:
     """By each request's key, on several cores. The requests must share one target."""
-    target = requests[0].target
-    distinct = {request.key: request for request in requests}
-    with Progress(f"compiling for {target.name}", len(distinct), enabled=progress) as bar:
+    distinct = slowest_first(requests)
+    with Progress(f"compiling for {distinct[0].target}", len(distinct), enabled=progress) as bar:
 
         def one(request: Request) -> Compiled:
             compiled = _kernel_object(request)
             bar.advance(request.spec.compiled.name)
             return compiled
 
-        return dict(zip(distinct, _map(one, list(distinct.values())), strict=True))
+        # A kernel's first call may come after the main thread has ended, when no thread can start.
+        if len(distinct) == 1:
+            return {distinct[0].key: one(distinct[0])}
+        with jobs.running([functools.partial(one, each) for each in distinct]) as started:
+            return {each.key: job.result() for each, job in zip(distinct, started, strict=True)}
 
 
 def build_library(requests: Sequence[Request], model: str = "", progress: bool = False) -> bytes:
@@ -84,9 +84,10 @@ def build_library(requests: Sequence[Request], model: str = "", progress: bool =
     require_compiler()
     link.find_linker(target.arch)  # fail before the slow part
     link.check_room()
-    compiled = compile_all(requests, progress)
+    compiled = _compile_all(requests, progress)
     records = [record_of(request, compiled[request.key][0]) for request in requests]
-    objects = {described["symbol"]: code for described, code in compiled.values()}
+    in_order = (compiled[request.key] for request in requests)
+    objects = {described["symbol"]: code for described, code in in_order}
     return link.link(
         [_support_object(target), *objects.values()], manifest_of(target, records, model)
     )

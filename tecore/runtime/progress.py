@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
+import os
 import sys
+import threading
 from typing import Any
 
 _FORMAT = "{desc}: {percentage:3.0f}%|{bar:24}| {n}/{total} {elapsed}{postfix}"
@@ -17,6 +20,19 @@ def say(line: str) -> None:
             print(line, file=sys.stderr, flush=True)
 
 
+@functools.cache
+def _bar_class() -> Any:
+    """tqdm's, with a lock of its own: a forked child could inherit the shared one held."""
+    from tqdm import tqdm
+
+    bar: Any = type("Bar", (tqdm,), {"monitor_interval": 0})
+    bar.set_lock(threading.RLock())
+    return bar
+
+
+os.register_at_fork(after_in_child=_bar_class.cache_clear)
+
+
 class Progress:
     """A context manager for a bar. An install with --no-deps has no tqdm, and shows none."""
 
@@ -27,12 +43,13 @@ class Progress:
 
     def __enter__(self) -> Progress:
         if self._enabled:
-            from tqdm import tqdm
-
-            interval = 0.1 if sys.stderr.isatty() else _LOG_INTERVAL
-            shown = {"mininterval": interval, "miniters": 0, "bar_format": _FORMAT}
+            shown: dict[str, Any] = {"mininterval": 0.1, "miniters": 0, "bar_format": _FORMAT}
+            if not sys.stderr.isatty():  # where a second bar must not move the cursor
+                shown |= {"mininterval": _LOG_INTERVAL, "position": 0}
             with contextlib.suppress(OSError):  # a reader that has gone is no reason to stop
-                self._bar = tqdm(desc=self.label, total=self.total, dynamic_ncols=True, **shown)
+                self._bar = _bar_class()(
+                    desc=self.label, total=self.total, dynamic_ncols=True, **shown
+                )
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:

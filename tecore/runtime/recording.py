@@ -10,39 +10,44 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tecore.runtime.abi import Binding
-
-if TYPE_CHECKING:
-    from tecore.runtime.kernel import Kernel
 
 Function = Callable[..., Any]
 
 
-class Call(NamedTuple):
-    kernel: Kernel
+class RecordedCall(NamedTuple):
+    kernel: Any  # a Kernel, whose module imports this one
     function: Function  # runs it in the ordinary way
     values: tuple[Any, ...]
 
 
 _lock = threading.RLock()
 _counts: list[tuple[Any, int]] = []  # each builtin's binding, and its true count
-_recordings: dict[int, list[Call]] = {}  # by thread
-os.register_at_fork(
-    before=_lock.acquire,
-    after_in_parent=_lock.release,
-    after_in_child=_lock._at_fork_reinit,  # type: ignore[attr-defined]
-)
+_recordings: dict[int, list[RecordedCall]] = {}  # by thread
 
 
-def recordable(kernel: Kernel, make: Callable[[Function], Any], recover: Function) -> Function:
-    """The builtin `make(recover)`, whose calls `recorded` can see."""
+def _forget_other_threads() -> None:
+    """A forked child's new threads may get their identities."""
+    global _lock  # noqa: PLW0603
+    _lock = threading.RLock()
+    if others := set(_recordings) - {threading.get_ident()}:
+        for thread in others:
+            del _recordings[thread]
+        _set_counts()
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)
+
+
+def recordable(kernel: Any, make: Callable[[Function], Any], recover: Function) -> Function:
+    """The builtin `make(recover)`, whose calls `record` can see."""
 
     def divert(*values: Any) -> Any:
         if (calls := _recordings.get(threading.get_ident())) is None:
             return recover(*values)
-        return calls.append(Call(kernel, builtin, values))
+        return calls.append(RecordedCall(kernel, builtin, values))
 
     builtin = make(divert)
     binding = builtin.__self__
@@ -53,21 +58,34 @@ def recordable(kernel: Kernel, make: Callable[[Function], Any], recover: Functio
     return builtin
 
 
-@contextmanager
-def recorded() -> Iterator[list[Call]]:
-    """Collect this thread's kernel calls. Other threads' calls still run."""
-    calls: list[Call] = []
+def record(function: Callable[[], Any]) -> tuple[Any, list[RecordedCall]]:
+    """Its result, and its kernel calls, which do not run. Other threads' calls still do.
+
+    This is no context manager, because Ctrl-C can come before `__exit__` has done anything, and
+    the thread's later calls would then be lost.
+    """
+    thread, calls = threading.get_ident(), list[RecordedCall]()
     try:
-        with _lock:
-            _recordings[threading.get_ident()] = calls
-            _set_counts()
+        _recordings[thread] = calls
+        _set_counts()
+        return function(), calls
+    finally:
+        _recordings.pop(thread, None)
+        _set_counts()
+
+
+@contextmanager
+def recorded() -> Iterator[list[RecordedCall]]:
+    calls = _recordings[threading.get_ident()] = []
+    try:
+        _set_counts()
         yield calls
     finally:
-        with _lock:
-            del _recordings[threading.get_ident()]
-            _set_counts()
+        del _recordings[threading.get_ident()]
+        _set_counts()
 
 
 def _set_counts() -> None:
-    for binding, count in _counts:
-        binding[Binding.COUNT] = -1 if _recordings else count
+    with _lock:
+        for binding, count in _counts:
+            binding[Binding.COUNT] = -1 if _recordings else count
