@@ -15,9 +15,11 @@ sys.modules["torch"] = None  # tvm_ffi would import it
 
 from tecore import intrinsics  # noqa: E402
 from tecore.compiler import pool  # noqa: E402
+from tecore.runtime import cache  # noqa: E402
 from tecore.targets import target  # noqa: E402
 
-assert "emulated" in os.environ["TECORE_CACHE_DIR"], "these kernels must not enter a real cache"
+# They have the keys of real kernels, so they must not enter the same cache.
+os.environ["TECORE_CACHE_DIR"] = str(cache.root() / "emulated")
 
 _wrappers, _host = intrinsics.wrappers, target.host_target().llvm
 

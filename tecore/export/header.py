@@ -46,7 +46,7 @@ _FEATURE_TESTS = {
     ],
     "bf16": ["(getauxval(AT_HWCAP2) >> 14 & 1)"],
     "i8mm": ["(getauxval(AT_HWCAP2) >> 13 & 1)"],
-    "dotprod": ["(getauxval(AT_HWCAP) >> 20 & 1)"],
+    "dotprod": ["(getauxval(AT_HWCAP) >> 20 & 1)", "(getauxval(AT_HWCAP) >> 8 & 1)"],  # and LSE
 }
 
 
@@ -227,5 +227,6 @@ def header_of(manifest: Manifest) -> str:
         TARGET=target.name,
         ARCH=target.arch,
         FEATURE_TESTS="\n".join(tests),
+        QUOTA=_template("quota.h"),
         FUNCTIONS="\n\n".join(parts),
     )

@@ -7,6 +7,8 @@ import functools
 import os
 from collections.abc import Mapping
 
+from tecore.targets.cpu import has_amx
+
 # The instruction that takes over from each micro-kernel.
 AMX_FORMS = {"avx512-vdpbf16ps": "amx-tdpbf16ps", "avx512-vpdpbusd": "amx-tdpbusd"}
 # Attention over integer keys has one for each product, and its signed operand is the other one.
@@ -17,7 +19,7 @@ _ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA = 158, 0x1023, 18
 @functools.cache
 def amx_usable() -> bool:
     """The same question that intrinsics/amx.ll asks."""
-    if os.uname().machine != "x86_64" or os.environ.get("TECORE_DISABLE_AMX", "").startswith("1"):
+    if not has_amx() or os.environ.get("TECORE_DISABLE_AMX", "").startswith("1"):
         return False
     return bool(ctypes.CDLL(None).syscall(_ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA) == 0)
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import re
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 
 _ARCHES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 
@@ -43,10 +45,15 @@ _X86_NEEDS = {
     "avx512": _X86_V4,
     "avx512vnni": _X86_VNNI,
     "avx512bf16": _X86_VNNI | {"avx512_bf16": (_LEAF_7_1, _EAX, 5)},
-    "amx": {"amx_bf16": (_LEAF_7, _EDX, 22), "amx_tile": (_LEAF_7, _EDX, 24)},
+    "amx": {
+        "amx_bf16": (_LEAF_7, _EDX, 22),
+        "amx_tile": (_LEAF_7, _EDX, 24),
+        "amx_int8": (_LEAF_7, _EDX, 25),
+    },
 }
 
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
+_ESCAPE = re.compile(r"\\([0-7]{3})")  # mountinfo writes a space as \040
 
 # Arm's /proc/cpuinfo has no model name, only the implementer and part fields of MIDR_EL1.
 _ARM_PARTS = {
@@ -75,7 +82,7 @@ def host_features() -> frozenset[str]:
 
 
 def has_amx() -> bool:
-    """Whether the processor has Intel's matrix tiles, which only oneDNN can use."""
+    """Whether the processor has Intel's matrix tiles, with their bfloat16 and int8 products."""
     return "amx" in _detect()
 
 
@@ -132,7 +139,7 @@ def _x86_features(flags: set[str]) -> frozenset[str]:
 
 
 def _arm_features(hwcap: int, hwcap2: int) -> frozenset[str]:
-    if not hwcap >> 20 & 1:  # every Arm target above plain NEON uses SDOT
+    if not hwcap >> 20 & hwcap >> 8 & 1:  # every Arm target above plain NEON uses SDOT and LSE
         return frozenset()
     bits = {"i8mm": 13, "bf16": 14}
     return frozenset({"dotprod"} | {name for name, bit in bits.items() if hwcap2 >> bit & 1})
@@ -153,23 +160,32 @@ def _cpuinfo() -> dict[str, str]:
     return {key.strip(): value.strip() for key, _, value in fields}
 
 
+def _cgroup_mounts(mountinfo: str) -> Iterator[tuple[bool, str, str]]:
+    """Of each that may hold a CPU quota: whether it is of version 2, its root, and its place."""
+    for line in _read(mountinfo).splitlines():
+        fields, _, source = (part.split(" ") for part in line.partition(" - "))
+        if source[0] == "cgroup2" or (source[0] == "cgroup" and "cpu" in source[-1].split(",")):
+            root, point = (_ESCAPE.sub(lambda code: chr(int(code[1], 8)), x) for x in fields[3:5])
+            yield source[0] == "cgroup2", root, point
+
+
 def _cgroup_quotas(
-    membership: str = "/proc/self/cgroup", mount: str = "/sys/fs/cgroup"
+    membership: str = "/proc/self/cgroup", mountinfo: str = "/proc/self/mountinfo"
 ) -> Iterator[float]:
     """Yield, in cores, each quota on this process's cgroup and on its ancestors."""
+    groups = {}  # by whether it is of version 2
     for line in _read(membership).splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")
-        if not controllers:
-            root, files = mount, ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            root, files = f"{mount}/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
+        if not controllers or "cpu" in controllers.split(","):
+            groups[not controllers] = PurePosixPath(group)
+    for is_version_2, root, point in _cgroup_mounts(mountinfo):
+        # A container's mount shows only its own part of the hierarchy.
+        if is_version_2 not in groups or not groups[is_version_2].is_relative_to(root):
             continue
-        # In a container the path may be the host's, with the group itself mounted at the root.
-        parts = [part for part in group.split("/") if part]
-        for depth in range(len(parts) + 1):
-            folder = os.path.join(root, *parts[:depth])
-            words = " ".join(_read(f"{folder}/{file}") for file in files).split()
+        within = groups[is_version_2].relative_to(root)
+        files = ["cpu.max"] if is_version_2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        for folder in within, *within.parents:
+            words = " ".join(_read(f"{point}/{folder}/{file}") for file in files).split()
             # "max" (version 2) and "-1" (version 1) mean that there is no quota.
             if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
                 yield int(words[0]) / int(words[1])

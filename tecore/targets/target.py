@@ -64,9 +64,13 @@ class Target:
 
     @property
     def llvm(self) -> dict[str, Any]:
-        """The argument for `tvm.target.Target`. It enables nothing beyond `features`."""
+        """The argument for `tvm.target.Target`. It enables only what `features` imply."""
         if self.arch == "aarch64":
-            mcpu, extra = "generic", self.features | {"neon"}
+            # LSE's atomics are older than SDOT, and do not retry when many cores meet.
+            mcpu, extra = (
+                "generic",
+                self.features | ({"neon", "lse"} if self.features else {"neon"}),
+            )
         else:
             level = "-v4" if "avx512" in self.features else "-v3" if self.features else ""
             mcpu, extra = f"x86-64{level}", self.features - {"avx2", "avx512"}

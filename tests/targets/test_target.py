@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import cgroups
 import pytest
 from emulators import require
 from hypothesis import given, settings
@@ -244,27 +245,19 @@ def test_a_feature_counts_only_with_all_that_it_implies():
     flags = set(cpu._X86_NEEDS["avx512bf16"])
     assert cpu._x86_features(flags - {"avx512_vnni"}) == {"avx2", "avx512"}
     assert cpu._x86_features(flags - {"avx512vl"}) == {"avx2"}
-    assert cpu._arm_features(0, 1 << 14) == set()
+    assert cpu._arm_features(0, 1 << 14) == cpu._arm_features(1 << 20, 0) == set()
+    amx = {"amx_tile", "amx_bf16", "amx_int8"}
+    assert [cpu._x86_features(amx - {each}) for each in ("", *amx)] == [{"amx"}, *[set()] * 3]
 
 
-@pytest.mark.parametrize(
-    ("membership", "files", "cores"),
-    [
-        ("0::/", {"cpu.max": "max 100000"}, 16),
-        ("0::/", {"cpu.max": "250000 100000"}, 2),
-        ("0::/", {"cpu.max": "10000 100000"}, 1),
-        ("0::/", {"cpu.max": "9900000 100000"}, 16),
-        ("0::/pod/app", {"pod/cpu.max": "300000 100000", "pod/app/cpu.max": "max 100000"}, 3),
-        ("4:cpu,cpuacct:/a", {"cpu/cpu.cfs_quota_us": "400", "cpu/cpu.cfs_period_us": "100"}, 4),
-        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 16),
-        ("", {}, 16),
-    ],
-)
-def test_usable_cores_respects_quotas(tmp_path, monkeypatch, membership, files, cores):
-    for name, text in {"self": membership, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    quotas = cpu._cgroup_quotas(str(tmp_path / "self"), str(tmp_path))
+def test_arm_targets_with_sdot_use_lse():
+    with_lse = [each for each in ALL_TARGETS if "+lse" in each.llvm["mattr"]]
+    assert with_lse == [each for each in ALL_TARGETS if "dotprod" in each.features]
+
+
+@pytest.mark.parametrize(("membership", "mount", "files", "cores"), cgroups.CASES)
+def test_usable_cores_respects_quotas(tmp_path, monkeypatch, membership, mount, files, cores):
+    quotas = cpu._cgroup_quotas(*cgroups.mocked(tmp_path, membership, mount, files))
     monkeypatch.setattr(cpu, "_cgroup_quotas", lambda: quotas)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
-    assert cpu.usable_cores() == cores
+    assert cpu.usable_cores() == (cores or 16)

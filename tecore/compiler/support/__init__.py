@@ -45,7 +45,8 @@ def _launcher() -> str:
     return string.Template((Path(__file__).parent / "launcher.ll").read_text()).substitute(
         RUNTIME=", ".join(f"ptr {word}" for word in words),
         RUNTIME_WORDS=len(words),
-        HOST_WORDS=len(Host),
+        HOST_WORDS=threads.QUOTA + 1,
+        QUOTA=threads.QUOTA,
         LAUNCH=int(Runtime.LAUNCH),
         HOST=int(Private.HOST),
         SHARED=int(Host.RUNTIME),

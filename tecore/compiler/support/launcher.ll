@@ -23,6 +23,9 @@ declare i32 @sched_setaffinity(i32, i64, ptr)
 ; it there. Each then spins through the other's turn, for about 0.5 ms a launch. So a worker that
 ; finds itself there steps aside, and takes its affinity back at once. If no CPU is free that does
 ; not help, so only one in 16 such launches tries.
+;
+; Linux remembers the mask that a thread asked for, and keeps to it when the cpuset grows. So a
+; worker that had the whole cpuset goes back to asking for every CPU.
 define internal void @tecore_leave_cpu(i32 %cpu) {
   %allowed = alloca i1024, align 8
   %others = alloca i1024, align 8
@@ -43,6 +46,13 @@ move:
   %rest = xor i1024 %mask, %bit
   store i1024 %rest, ptr %others, align 8
   call i32 @sched_setaffinity(i32 0, i64 128, ptr %others)
+  store i1024 -1, ptr %others, align 8
+  call i32 @sched_setaffinity(i32 0, i64 128, ptr %others)
+  call i32 @sched_getaffinity(i32 0, i64 128, ptr %others)
+  %cpuset = load i1024, ptr %others, align 8
+  %was_free = icmp eq i1024 %cpuset, %mask
+  br i1 %was_free, label %done, label %restore
+restore:
   call i32 @sched_setaffinity(i32 0, i64 128, ptr %allowed)
   br label %done
 done:
@@ -89,6 +99,12 @@ define i64 @tecore_num_threads() {
   call i32 @tecore_runtime_threads(i64 %runtime, i64 %result_at)
   %threads = load i64, ptr %result
   ret i64 %threads
+}
+
+; The header reads the quota, before the first kernel runs.
+define void @tecore_set_quota(i64 %cores) {
+  store i64 %cores, ptr getelementptr (i64, ptr @own_host, i64 $QUOTA)
+  ret void
 }
 
 define i32 @tecore_replay(i64 %replay) {

@@ -11,6 +11,7 @@ from tecore.ir import Expr, Pointer
 from tecore.runtime import abi
 from tecore.runtime.abi import Host, Runtime
 
+QUOTA = len(Host)  # a last word of a library's own host, for C: the cgroup's cores, or 0
 _RTLD_NOW = 2
 _MASK_BYTES = 1024  # of an affinity mask
 _READ_WRITE, _PRIVATE_ANONYMOUS = 0x3, 0x22
@@ -50,7 +51,12 @@ def _find_openmp(host: Pointer) -> None:
         library.set(ir.wrapper("dlopen", "int64", ir.text("libgomp.so.1"), int32(_RTLD_NOW)))
     for word, name in abi.OPENMP_FUNCTIONS.items():
         host[word] = find(library.get(), name)
-    host[Host.THREAD_LIMIT] = records.MAX_MEMBERS
+    asked, text = ir.Cell(0), ir.wrapper("getenv", "int64", ir.text("OMP_NUM_THREADS"))
+    with ir.when(text != 0):
+        asked.set(ir.wrapper("atol", "int64", text))
+    quota = ir.let(ir.select(host[QUOTA] > 0, host[QUOTA], records.MAX_MEMBERS))
+    most = ir.select(asked.get() > 0, records.MAX_MEMBERS, quota)
+    host[Host.THREAD_LIMIT] = tirx.min(most, records.MAX_MEMBERS)
     mask = ir.stack("uint8", _MASK_BYTES)
     known = ir.wrapper("sched_getaffinity", "int32", int32(0), _MASK_BYTES, mask.address) == 0
     cores = ir.index(ir.wrapper("__sched_cpucount", "int32", _MASK_BYTES, mask.address))
@@ -58,11 +64,9 @@ def _find_openmp(host: Pointer) -> None:
     with ir.when(host[Host.GOMP_PARALLEL] != 0):  # which may have bound this thread to one core
         host[Host.CORES] = int32(ir.invoke(find(library.get(), "omp_get_num_procs")))
     with ir.otherwise():
-        asked, text = ir.Cell(0), ir.wrapper("getenv", "int64", ir.text("OMP_NUM_THREADS"))
-        with ir.when(text != 0):
-            asked.set(ir.wrapper("atol", "int64", text))
         wanted = ir.select(asked.get() > 0, asked.get(), host[Host.CORES])
-        host[Host.THREADS] = tirx.min(wanted, records.MAX_MEMBERS)
+        host[Host.THREADS] = tirx.min(wanted, host[Host.THREAD_LIMIT])
+    host[Host.CORES] = tirx.min(host[Host.CORES], quota)
 
 
 def _set_up(address: Expr) -> None:

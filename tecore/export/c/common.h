@@ -50,7 +50,8 @@ typedef struct {
   char message[$MESSAGE_BYTES];
 } tecore_error;
 
-/* How many threads a kernel called from this thread may use. OMP_NUM_THREADS sets it. */
+/* How many threads a kernel called from this thread may use. OMP_NUM_THREADS sets it, and
+ * otherwise the affinity mask and any cgroup CPU quota cap it. */
 int64_t tecore_num_threads(void);
 
 /* Names that end in an underscore are the header's own. */
@@ -160,6 +161,7 @@ static inline int64_t tecore_floor_divide_(int64_t a, int64_t b) {
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
 
+$QUOTA
 $FUNCTIONS
 
 #ifdef __cplusplus
