@@ -44,6 +44,7 @@ from tecore.runtime.host import get_num_threads, set_num_threads
 from tecore.runtime.kernel import KernelInfo
 from tecore.runtime.library import Library
 from tecore.runtime.manifest import LibraryError
+from tecore.text.tokenizer import Tokenizer
 
 
 def __getattr__(name: str) -> ModuleType:
@@ -67,6 +68,7 @@ __all__ = [
     "QuantLinear",
     "Quantized",
     "RowwiseOp",
+    "Tokenizer",
     "__version__",
     "attention",
     "bfmmla",

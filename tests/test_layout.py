@@ -17,7 +17,7 @@ LEVELS = [
     "schedules",
     "compiler",
     "api",
-    "models",
+    "models text",
     "export",
     "bfmmla ops",
     "__init__",

@@ -1,0 +1,21 @@
+"""What a model's files say about its tokens, whichever form they have."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    pipeline: dict[str, Any]  # as in a tokenizer.json
+    templates: Mapping[str, str]  # for chat, by name; the usual one is "default"
+    roles: Mapping[str, str]  # the spellings that templates know as bos_token and so on
+    chat_start: int | None = None  # a token that opens a chat even if its template leaves it out
+
+
+def added_token(token_id: int, content: str, **flags: bool) -> dict[str, Any]:
+    """An entry of a pipeline's `added_tokens`, which are found in a text before it is split."""
+    unset = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    return {"id": token_id, "content": content, **unset, **flags}
