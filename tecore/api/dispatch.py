@@ -112,7 +112,7 @@ def _from_loaded(spec: Spec, like: Kernel | None) -> Kernel | None:
             if record.spec.compiled == spec.compiled and _shares_layout(record, like)
         ]
         if usable and (like is None or library._manifest.target == like.target):
-            return Kernel(library, max(usable, key=fitness), "loaded")
+            return library._kernel(max(usable, key=fitness))
     return None
 
 
@@ -129,7 +129,7 @@ def from_request(request: Request) -> Kernel:
         _built[request.key] = library
     record = dataclasses.replace(library._manifest.kernels[0], spec=request.spec)
     report_refusals(request, record)
-    return Kernel(library, record.credited(request.choices), origin)
+    return library._kernel(record.credited(request.choices), origin)
 
 
 def report_refusals(request: Request, record: KernelRecord) -> None:

@@ -10,8 +10,6 @@ from pathlib import Path
 from tecore.catalog.case import LIMITS
 from tecore.runtime import outputs
 
-QUANTIZE = ("int8", "int8-grouped", "int4")
-
 
 def up_to(limit: int) -> Callable[[str], int]:
     def size(text: str) -> int:

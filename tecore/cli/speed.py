@@ -6,6 +6,7 @@ import argparse
 import json
 
 import tecore
+from tecore.api.quantize import QUANTIZE
 from tecore.cli import options
 
 
@@ -17,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--quantize",
         nargs="+",
-        choices=("none", *options.QUANTIZE),
+        choices=("none", *QUANTIZE),
         help="the forms to time (default: none int8 int4)",
     )
     add("--threads", type=options.threads, metavar="N")

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tecore.api.quantize import QUANTIZE
 from tecore.catalog import all_ops
 from tecore.catalog.case import uses_of
 from tecore.catalog.names import offered, spec_named
@@ -26,7 +27,7 @@ from tecore.targets import parse_target
 if TYPE_CHECKING:
     from tecore.tuning.log import Outcome
     from tecore.tuning.machine import Address, Machine
-    from tecore.tuning.tasks import Task, Wish
+    from tecore.tuning.tasks import Task, Workload
     from tecore.tuning.tuner import Tuner
 
 _OPS = [op.name for op in offered() if op.space and op.sample]
@@ -52,15 +53,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(_flag(name), type=options.size(name), metavar="N", help=meaning)
     add("--dtype", help="of the activations (default: the model's, or bfloat16)")
     add("--int8", action="store_true", help="tune the W8A8 kernels")
-    add("--quantize", choices=options.QUANTIZE, help="tune Decoder's kernels for this form")
+    add("--quantize", choices=QUANTIZE, help="tune Decoder's kernels for this form")
     add("--kv-dtype", default="auto", help="tune Decoder's attention over this kind of cache")
     add(
         "--tokens",
         nargs="+",
         type=options.size("tokens"),
-        default=[1, 16, 48, 512],
         metavar="N",
-        help="tokens in a step; up to 32 are decodes, more are a prefill (default: 1 16 48 512)",
+        help="tokens in a step; up to 32 are decodes, more are a prefill (default: 1 16 48 512, "
+        "and for a matmul also 2 4 5 8)",
     )
     add = parser.add_argument_group("where").add_argument
     add("--target", help="a target name or TVM string (default: the best that the CPU runs)")
@@ -114,28 +115,31 @@ def run(args: argparse.Namespace) -> int:
 def _tune(args: argparse.Namespace, path: Path) -> int:
     from tecore.tuning import log
     from tecore.tuning.machine import Machine
+    from tecore.tuning.run import tune
     from tecore.tuning.tuner import Options, Tuner
 
-    began, wishes, address = time.monotonic(), _wishes(args), _address(args)
+    began, workloads, address = time.monotonic(), _workloads(args), _address(args)
     outputs.check(path, log.LOG)
     budget = args.budget or (math.inf if args.trials else _USUAL_BUDGET)
     wanted = Options(path, began + budget, args.trials, args.seed, dict(args.start))
     target = parse_target(args.target) if args.target else None
     count = args.threads and threads.checked(args.threads, "--threads")
     timed = budget < math.inf
-    progress = Progress("Tuning", math.ceil(budget) if timed else args.trials * len(wishes))
+    progress = Progress("Tuning", math.ceil(budget) if timed else args.trials * len(workloads))
 
     def advance(note: str, trials: int) -> None:
         steps = int(time.monotonic() - began) - progress.done if timed else trials
         progress.advance(note, min(steps, progress.total - progress.done))
 
     with Machine(address, target, count) as machine:
-        tasks = [wish.task(machine.identity.threads, machine.identity.amx) for wish in wishes]
+        tasks = [
+            workload.task(machine.identity.threads, machine.identity.amx) for workload in workloads
+        ]
         tuner = Tuner(machine, wanted, advance)
         before, busy = tuner.records(), _busy(machine, address)
         try:
             with progress, _stopping_gently(tuner):
-                tuner.run(tasks)
+                tune(tuner, tasks)
         finally:
             _print_summary(tuner.outcomes, tasks, path)
         if not busy:
@@ -196,7 +200,7 @@ def _print_summary(outcomes: list[Outcome], tasks: list[Task], path: Path) -> No
     sys.stdout.flush()
 
 
-def _wishes(args: argparse.Namespace) -> list[Wish]:
+def _workloads(args: argparse.Namespace) -> list[Workload]:
     from tecore.tuning import tasks
 
     model = read_model(args.model) if args.model else None
@@ -209,7 +213,7 @@ def _wishes(args: argparse.Namespace) -> list[Wish]:
     if model:
         _refuse_others(sizes, "--model", [])
         if not args.op:
-            return _model_wishes(args, model, dtype)
+            return _model_workloads(args, model, dtype)
     spec = spec_named(args.op, dtype, args.int8, **sizes)
     op = all_ops()[spec.op]
     if not (op.space and op.sample) or op.backend != "te":
@@ -221,8 +225,8 @@ def _wishes(args: argparse.Namespace) -> list[Wish]:
         wanted = " and ".join(f"{_flag(name)} ({_SIZES.get(name, name)})" for name in missing)
         raise ValueError(f"{op.name} is tuned for a shape: give {wanted}")
     uses, layers = (uses_of(op, model), model.num_layers) if model else ([Use(sizes)], 1)
-    wishes = [tasks.of_use(spec, use, args.tokens, layers) for use in uses]
-    return tasks.one_for_each_record(wishes)
+    workloads = [tasks.of_use(spec, use, args.tokens, layers) for use in uses]
+    return tasks.one_for_each_record(workloads)
 
 
 def _decoder_arguments(args: argparse.Namespace) -> tuple[str, str | None, str]:
@@ -230,7 +234,7 @@ def _decoder_arguments(args: argparse.Namespace) -> tuple[str, str | None, str]:
     return args.model, args.quantize or ("int8" if int8 else None), args.kv_dtype
 
 
-def _model_wishes(args: argparse.Namespace, model: ModelShape, dtype: str) -> list[Wish]:
+def _model_workloads(args: argparse.Namespace, model: ModelShape, dtype: str) -> list[Workload]:
     """Decoder's kernels; and the single ops too, unless the weights are of a kind they lack."""
     from tecore.models.checkpoints import describe_checkpoint
     from tecore.models.decoder import decoder_specs
@@ -243,13 +247,15 @@ def _model_wishes(args: argparse.Namespace, model: ModelShape, dtype: str) -> li
     except ValueError:  # Decoder does not run it
         if args.quantize or args.kv_dtype != "auto":
             raise
-        wishes = []
+        workloads = []
     else:
-        wishes = tasks.of_decoder(architecture, specs, args.tokens)
-    if args.quantize or any(wish.routing or wish.record.choice("weights") for wish in wishes):
-        return wishes
+        workloads = tasks.of_decoder(architecture, specs, args.tokens)
+    if args.quantize or any(
+        workload.routing or workload.record.choice("weights") for workload in workloads
+    ):
+        return workloads
     single = tasks.of_model(model, dtype, args.int8 or model.int8, args.tokens)
-    return tasks.of_both(wishes, single)
+    return tasks.of_both(workloads, single)
 
 
 def _flag(name: str) -> str:

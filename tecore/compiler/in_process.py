@@ -12,7 +12,8 @@ from tecore.compiler.request import Request
 from tecore.compiler.support import support_module
 from tecore.runtime import host, tvm_libraries
 from tecore.runtime.abi import Host
-from tecore.runtime.library import Entry, Library
+from tecore.runtime.kernel import Entry
+from tecore.runtime.library import Library
 from tecore.targets import Target
 
 _alive: list[Any] = []  # the code lives as long as its module

@@ -20,9 +20,11 @@ import numpy as np
 from tecore.runtime import abi, host, layouts, recording, torch_tensors
 from tecore.runtime.abi import Kind
 from tecore.runtime.arrays import NUMPY_DTYPES, as_numpy
-from tecore.runtime.library import Library
 from tecore.runtime.manifest import KernelRecord
+from tecore.targets import Target
 from tecore.targets.amx import as_run
+
+Entry = tuple[int, int]  # a tvm-ffi function's address, and the handle that it takes
 
 _FASTCALL = 0x80
 _ERRORS = {"TypeError": TypeError, "RuntimeError": RuntimeError, "MemoryError": MemoryError}
@@ -58,18 +60,20 @@ class _MethodDefinition(ctypes.Structure):
 
 
 class Kernel:
-    def __init__(self, library: Library, record: KernelRecord, origin: str) -> None:
+    def __init__(
+        self, record: KernelRecord, target: Target, origin: str, entry: Entry, bridge: int
+    ) -> None:
+        """`bridge` is the address of its library's entry point for Python."""
         layouts.check_numpy()
-        self.record, self.target = record, library._manifest.target
+        self.record, self.target = record, target
         backend = "onednn" if record.spec.op.startswith("onednn") else "te"
         micro_kernel = as_run(record.micro_kernel, record.config)
         self.info = KernelInfo(
             *(record.spec.op, record.spec.dtype, self.target.name, micro_kernel),
             *(backend, "", origin, record.config_source),
         )
-        self._entry = library._entry(record.symbol)
-        name, bridge = record.symbol.encode(), library._support.python_call
-        self._definition = _MethodDefinition(name, bridge, _FASTCALL, None)
+        self._entry = entry
+        self._definition = _MethodDefinition(record.symbol.encode(), bridge, _FASTCALL, None)
         self._attempt = self._builtin(None)
         self._callers: dict[tuple[tuple[str, str], ...], Callable[..., None]] = {}
 

@@ -9,19 +9,17 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from tecore.catalog.definition import ALONE, Stored, find_built_in
+from tecore.catalog.graph import Graph
 from tecore.catalog.spec import Spec
 from tecore.runtime import host, tvm_libraries
 from tecore.runtime import manifest as manifests
 from tecore.runtime.abi import Host
-from tecore.runtime.manifest import LibraryError, Manifest
+from tecore.runtime.kernel import Entry, Kernel
+from tecore.runtime.manifest import KernelRecord, LibraryError, Manifest
+from tecore.runtime.rowwise import RowwiseOp
 from tecore.targets import Target, host_target
-
-if TYPE_CHECKING:
-    from tecore.runtime.rowwise import RowwiseOp
-
-Entry = tuple[int, int]  # a tvm-ffi function's address, and the handle that it takes
 
 
 class Library:
@@ -46,12 +44,41 @@ class Library:
 
     def __getitem__(self, name: str) -> RowwiseOp:
         """A row-wise op that this library holds. It needs neither TVM nor the op's source."""
-        from tecore.runtime.rowwise import served  # which imports this module
-
-        return served(self, name)
+        return _rowwise_op(self, name)
 
     def __repr__(self) -> str:
         return f"<tecore.Library {self.path}: {len(self.specs)} kernels for {self.target}>"
+
+    def _kernel(self, record: KernelRecord, origin: str = "loaded") -> Kernel:
+        entry = self._entry(record.symbol)
+        return Kernel(record, self._manifest.target, origin, entry, self._support.python_call)
+
+
+def _rowwise_op(library: Library, name: str) -> RowwiseOp:
+    """The op of that name, run by this library's kernels and no others."""
+    records = {record.spec.compiled: record for record in library._manifest.kernels}
+    texts = dict.fromkeys(spec.definition(ALONE) for spec in records)
+    graphs = [Graph.parse(text) for text in texts if text]
+    built_in = {spec.op: find_built_in(spec.op) for spec in records}
+    own = [graph for graph in graphs if graph.name == name]
+    if len({graph.absent for graph in own}) < len(own):
+        raise LibraryError(
+            f"{library.path} holds several ops called {name!r}; build it again, and tell them "
+            "apart with tecore.rowwise(name=...)"
+        )
+    if (definition := Stored(own) if own else built_in.get(name)) is None:
+        held = sorted({*(graph.name for graph in graphs), *filter(built_in.get, built_in)})
+        raise KeyError(f"{library.path} has no row-wise op {name!r}; it has {held}")
+
+    def find(spec: Spec) -> Kernel:
+        if spec not in records:
+            raise LibraryError(
+                f"{library.path} has no kernel of {name} for these dtypes ({spec.name}); it serves "
+                "arrays that all have one of the dtypes that it was built for"
+            )
+        return library._kernel(records[spec])
+
+    return RowwiseOp(definition, find, {})
 
 
 def lacking(target: Target) -> str:

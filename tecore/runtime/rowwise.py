@@ -2,27 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 import pkgutil
 import sys
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tecore.catalog import definition as definitions
-from tecore.catalog.definition import ALONE, Definition, Outline, Stored, parameter_name
-from tecore.catalog.graph import Graph
+from tecore.catalog.definition import ALONE, Definition, Outline, parameter_name
 from tecore.catalog.spec import Spec
-from tecore.runtime import arrays
+from tecore.runtime import arrays, labels
 from tecore.runtime.arrays import Array
 from tecore.runtime.kernel import Kernel
-from tecore.runtime.library import Library
-from tecore.runtime.manifest import LibraryError
 
 _MISSING: Any = object()
-# torch.compile can keep a string in its graph, but not an object.
-BY_LABEL: weakref.WeakValueDictionary[str, RowwiseOp] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
 
 
 class RowwiseOp:
@@ -34,8 +25,7 @@ class RowwiseOp:
         """`memo` keeps what `find` returns, and its owner may empty it."""
         self._definition, self._find, self._memo = definition, find, memo
         self.__name__ = definition.name
-        self._label = f"{definition.name}_{next(_numbers)}"
-        BY_LABEL[self._label] = self
+        self._label = labels.new_label(self, definition.name)
         self._names = [each.name for each in definition.arguments]
         self._defaults = [
             each.default if each.optional else _MISSING for each in definition.arguments
@@ -65,13 +55,17 @@ class RowwiseOp:
         if passed:
             values = [values[n] for n in passed]
         if outline.is_tuple:
-            results = _room(outline, x, self._names[0]) if out is None else _places(out, outline)
+            results = (
+                _new_results(outline, x, self._names[0])
+                if out is None
+                else _given_results(out, outline)
+            )
             run(*results, *values)
             return tuple(arrays.same_kind(x, each) for each in results) if out is None else out
         if out is not None:
             run(out, *values)
             return out
-        (result,) = _room(outline, x, self._names[0])
+        (result,) = _new_results(outline, x, self._names[0])
         run(result, *values)
         return arrays.same_kind(x, result)
 
@@ -162,7 +156,7 @@ class RowwiseOp:
         return found
 
 
-def _room(outline: Outline, x: Array, name: str) -> list[Array]:
+def _new_results(outline: Outline, x: Array, name: str) -> list[Array]:
     if outline.ratio == 1:
         return [arrays.empty_like(x, name)]
     *rows, hidden = arrays.shape_of(x, name)
@@ -172,34 +166,7 @@ def _room(outline: Outline, x: Array, name: str) -> list[Array]:
     ]
 
 
-def _places(out: Any, outline: Any) -> Sequence[Array]:
+def _given_results(out: Any, outline: Any) -> Sequence[Array]:
     if not isinstance(out, tuple | list) or len(out) != len(outline.results):
         raise TypeError(f"out must be a tuple of {len(outline.results)} arrays")
     return out
-
-
-def served(library: Library, name: str) -> RowwiseOp:
-    """The op of that name, run by this library's kernels and no others."""
-    records = {record.spec.compiled: record for record in library._manifest.kernels}
-    texts = dict.fromkeys(spec.definition(ALONE) for spec in records)
-    graphs = [Graph.parse(text) for text in texts if text]
-    built_in = {spec.op: definitions.find_built_in(spec.op) for spec in records}
-    own = [graph for graph in graphs if graph.name == name]
-    if len({graph.absent for graph in own}) < len(own):
-        raise LibraryError(
-            f"{library.path} holds several ops called {name!r}; build it again, and tell them "
-            "apart with tecore.rowwise(name=...)"
-        )
-    if (definition := Stored(own) if own else built_in.get(name)) is None:
-        held = sorted({*(graph.name for graph in graphs), *filter(built_in.get, built_in)})
-        raise KeyError(f"{library.path} has no row-wise op {name!r}; it has {held}")
-
-    def find(spec: Spec) -> Kernel:
-        if spec not in records:
-            raise LibraryError(
-                f"{library.path} has no kernel of {name} for these dtypes ({spec.name}); it serves "
-                "arrays that all have one of the dtypes that it was built for"
-            )
-        return Kernel(library, records[spec], "loaded")
-
-    return RowwiseOp(definition, find, {})

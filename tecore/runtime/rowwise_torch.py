@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from tecore.runtime import rowwise
-from tecore.runtime.rowwise import RowwiseOp
+from tecore.runtime import labels
 
 Tensors = list[torch.Tensor]
+RowwiseOp = Any  # its module imports this one
 
 # A compiled graph may outlive every other reference to its op.
 _forms: dict[str, tuple[RowwiseOp, tuple[str, ...]]] = {}
@@ -71,7 +71,7 @@ torch.library.register_autograd(
 @torch.compiler.assume_constant_result
 def _register(label: str, absent: tuple[str, ...]) -> tuple[str, bool]:
     """The key covers the definition, since torch keeps compiled graphs between processes."""
-    op = rowwise.BY_LABEL[label]
+    op = labels.labelled(label)
     outline = op._definition.outline(absent)
     content = repr((absent, getattr(outline, "text", op.__name__)))
     key = f"{label}_{hashlib.sha256(content.encode()).hexdigest()[:16]}"

@@ -17,7 +17,6 @@ from tecore.catalog import sample
 from tecore.runtime import host, tune_logs
 from tecore.runtime.dnnl_library import OneDnnUnavailable
 from tecore.runtime.dnnl_matmul import DnnlMatmul
-from tecore.runtime.kernel import Kernel
 from tecore.runtime.library import lacking, open_library
 from tecore.targets import Target
 from tecore.targets.amx import amx_usable
@@ -118,5 +117,5 @@ class LocalDevice(Device):
     def _bound(self, kernel: Built, arguments: Arguments) -> Callable[[], None]:
         if kernel.name not in self._functions:
             library = open_library(None, kernel.library)
-            self._functions[kernel.name] = Kernel(library, kernel.record, "loaded").caller()
+            self._functions[kernel.name] = library._kernel(kernel.record).caller()
         return partial(self._functions[kernel.name], *in_order(kernel.record, arguments))

@@ -36,7 +36,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Result:
+class CaseTiming:
     """One case in the final contest."""
 
     tokens: int
@@ -47,10 +47,12 @@ class Result:
     tuned_seconds: float
     before_seconds: float  # with the config that was in use
 
-    def scaled(self, factor: float) -> Result:
+    def scaled(self, factor: float) -> CaseTiming:
         times = self.default_seconds, self.tuned_seconds, self.before_seconds
         work = round(self.flops * factor), round(self.bytes * factor)
-        return Result(self.tokens, self.guard, *work, *(float(f"{t * factor:.5g}") for t in times))
+        return CaseTiming(
+            self.tokens, self.guard, *work, *(float(f"{t * factor:.5g}") for t in times)
+        )
 
 
 @dataclass
@@ -67,7 +69,7 @@ class Outcome:
     seconds: float = 0.0
     ops_per_second: float = 0.0
     bytes_per_second: float = 0.0
-    results: list[Result] = field(default_factory=list)
+    results: list[CaseTiming] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)
     before: Config = field(default_factory=dict)  # how the config in use differed from the default
     scale: float = 1.0  # a wide matmul is timed on a part of its columns, and its results scaled
@@ -90,7 +92,7 @@ class Outcome:
     def changed(self) -> bool:
         return self.config is not None and self.config != {**self.default, **self.before}
 
-    def share_of_peak(self, result: Result) -> tuple[float, str]:
+    def share_of_peak(self, result: CaseTiming) -> tuple[float, str]:
         """Of whichever limit is nearer, and its name."""
         computing = result.flops / self.ops_per_second if result.flops else 0
         moving = result.bytes / self.bytes_per_second
@@ -109,7 +111,7 @@ class Outcome:
     def from_record(cls, record: Record) -> Outcome:
         search = record.fields["search"]
         results = [
-            Result(
+            CaseTiming(
                 *(_typed(each["tokens"], int), bool(each["guard"])),
                 *(_number(each["flops"], 0), _number(each["bytes"])),
                 *(_number(each["default_seconds"]), _number(each["tuned_seconds"])),

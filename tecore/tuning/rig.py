@@ -39,7 +39,7 @@ class Rig:
         self._device = device
         self._filled: weakref.WeakValueDictionary[Any, Filled] = weakref.WeakValueDictionary()
         self._held: dict[int, Any] = {}
-        self._scenes = [(case, case.sample()) for case in cases]
+        self._samples = [(case, case.sample()) for case in cases]
         self._verified: list[list[bytes]] = [[] for _ in cases]
         self._turn = device.put(np.zeros(1, np.int64))
 
@@ -48,11 +48,11 @@ class Rig:
         check = self._on_onednn if candidate.config.get("backend") == "onednn" else self._on_kernel
         return [
             check(candidate, index) if candidate.only in ("", case.regime) else None
-            for index, (case, _) in enumerate(self._scenes)
+            for index, (case, _) in enumerate(self._samples)
         ]
 
     def _on_kernel(self, candidate: Candidate, index: int) -> Ready:
-        device, (_, sample) = self._device, self._scenes[index]
+        device, (_, sample) = self._device, self._samples[index]
         own = {"knobs": device.put(np.array(candidate.live or [0], np.int64))}
         sets, turn, kept = [own], self._turn, []
         for step in sample.steps:
@@ -74,7 +74,7 @@ class Rig:
         return Ready(device.timer(candidate.kernel, sets, turn), kept)
 
     def _on_onednn(self, _: Candidate, index: int) -> Ready:
-        case = self._scenes[index][0]
+        case = self._samples[index][0]
         sample, cold = case.sample(), self._device.identity.cold_bytes
         copies = calls.copies_for(cold * (case.regime == "decode"), sample.weight_bytes)
         call = calls.bind(case.spec, sample, "onednn", copies)

@@ -7,7 +7,6 @@ import time
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from tecore.catalog import all_ops
 from tecore.catalog.names import with_helpers
@@ -15,15 +14,13 @@ from tecore.catalog.spec import Config
 from tecore.targets.cpu import usable_cores
 from tecore.tuning import log, verdict
 from tecore.tuning.candidates import Candidate
-from tecore.tuning.log import Outcome, Result, Trial
+from tecore.tuning.log import CaseTiming, Outcome, Trial
 from tecore.tuning.machine import Rounds, TrialError
 from tecore.tuning.moves import Moves
 from tecore.tuning.search import PROMISING, Search, changes
 from tecore.tuning.tasks import Task
+from tecore.tuning.tuner import Tuner
 from tecore.tuning.verdict import Comparison, Timings
-
-if TYPE_CHECKING:
-    from tecore.tuning.tuner import Tuner
 
 _GLANCE = Rounds(3, 15, 0.25, cutoff=1.05)
 _BASELINE = Rounds(4, 15, 0.25)
@@ -36,7 +33,12 @@ _HINTS = 3
 _LEAST_STEP = 0.007
 
 
-class Run:
+def tune(tuner: Tuner, tasks: Sequence[Task]) -> None:
+    for task, history, is_last in tuner.schedule(tasks):
+        _TaskRun(tuner, task, history, is_last).run()
+
+
+class _TaskRun:
     def __init__(self, tuner: Tuner, task: Task, history: Sequence[Outcome], last: bool) -> None:
         self._began = time.monotonic()
         self._tuner, self._machine, self._task, self._last = tuner, tuner.machine, task, last
@@ -280,7 +282,7 @@ class Run:
         for case, work, samples, *gains in columns:
             seconds = verdict.typical(samples)
             times = (seconds / each for each in (1, *(gain.speedup for gain in gains)))
-            result = Result(case.tokens, case.guard, work.flops, work.nbytes, *times)
+            result = CaseTiming(case.tokens, case.guard, work.flops, work.nbytes, *times)
             self._outcome.results.append(result.scaled(task.scale))
         self._outcome.config = config
 

@@ -15,6 +15,8 @@ from tecore.catalog.spec import Spec
 from tecore.models import ModelShape
 from tecore.models.architecture import Architecture, Routing
 
+_USUAL_TOKENS = 1, 16, 48, 512
+_FEW_ROWS = 2, 4, 5, 8  # of drafts and small batches, for which a matmul has other tiles
 _GUARD_TOKENS = {"decode": 1, "prefill": 128}
 _BLOCK_SIZE = 32  # KVCache's default
 # For each thread, and twice over where the arithmetic is quick. More columns only repeat the same
@@ -44,7 +46,7 @@ class Task:
         return [case.tokens for case in self.cases if not case.guard]
 
 
-class Wish(NamedTuple):
+class Workload(NamedTuple):
     """A task, before the machine is known."""
 
     cases: Sequence[Case]
@@ -108,8 +110,9 @@ def merged(tasks: Sequence[Task], start: Callable[[Task], object]) -> list[Task]
     return [replace(first, twins=tuple(others)) for first, *others in groups]
 
 
-def of_use(spec: Spec, use: Use, tokens: Sequence[int], layers: int = 1) -> Wish:
+def of_use(spec: Spec, use: Use, tokens: Sequence[int] | None, layers: int = 1) -> Workload:
     """A record serves every token count, so a regime that was not asked for gets a guard."""
+    tokens = tokens or _USUAL_TOKENS + _FEW_ROWS * ("k" in dict(spec.sizes) | dict(use.settings))
     if not use.per_layer:  # a prefill needs the logits of its last token only
         tokens = [count for count in tokens if count <= MAX_DECODE_TOKENS] or [1]
     paged = {"block_size": _BLOCK_SIZE} if "block_size" in all_ops()[spec.op].settings else {}
@@ -120,43 +123,47 @@ def of_use(spec: Spec, use: Use, tokens: Sequence[int], layers: int = 1) -> Wish
         if all(case.regime != regime for case in asked)
     ]
     cases = sorted([*asked, *guards], key=lambda case: case.tokens)
-    return Wish(cases, use.per_layer * layers or 1)
+    return Workload(cases, use.per_layer * layers or 1)
 
 
-def one_for_each_record(wishes: Sequence[Wish]) -> list[Wish]:
+def one_for_each_record(workloads: Sequence[Workload]) -> list[Workload]:
     """Of ops that share a record, the one that the record is named after is timed."""
-    found: dict[Spec, Wish] = {}
-    for wish in sorted(wishes, key=lambda wish: wish.cases[0].spec.op != wish.record.op):
-        first = found.setdefault(wish.record, wish._replace(calls=0))
-        if first.cases[0].spec == wish.cases[0].spec:
-            found[wish.record] = first._replace(calls=first.calls + wish.calls)
+    found: dict[Spec, Workload] = {}
+    for workload in sorted(
+        workloads, key=lambda workload: workload.cases[0].spec.op != workload.record.op
+    ):
+        first = found.setdefault(workload.record, workload._replace(calls=0))
+        if first.cases[0].spec == workload.cases[0].spec:
+            found[workload.record] = first._replace(calls=first.calls + workload.calls)
     return list(found.values())
 
 
-def of_model(model: ModelShape, dtype: str, int8: bool, tokens: Sequence[int]) -> list[Wish]:
-    wishes = []
+def of_model(
+    model: ModelShape, dtype: str, int8: bool, tokens: Sequence[int] | None
+) -> list[Workload]:
+    workloads = []
     for op, use in model_uses(model, int8):
         # W8A8 models keep the output layer in float, and no other.
         unused = op.int8_form if use.per_layer else op.w8a8
         if not (int8 and unused):
-            wishes.append(of_use(op.spec(dtype, **use.settings), use, tokens, model.num_layers))
-    return one_for_each_record(wishes)
+            workloads.append(of_use(op.spec(dtype, **use.settings), use, tokens, model.num_layers))
+    return one_for_each_record(workloads)
 
 
-def of_both(decoder: Sequence[Wish], single: Sequence[Wish]) -> list[Wish]:
+def of_both(decoder: Sequence[Workload], single: Sequence[Workload]) -> list[Workload]:
     """A record that serves both ways of running a model counts in each."""
-    found = {wish.record: wish for wish in decoder}
-    for wish in single:
-        shared = found[wish.record].calls if wish.record in found else 0
-        found[wish.record] = wish._replace(calls=wish.calls + shared)
+    found = {workload.record: workload for workload in decoder}
+    for workload in single:
+        shared = found[workload.record].calls if workload.record in found else 0
+        found[workload.record] = workload._replace(calls=workload.calls + shared)
     return list(found.values())
 
 
 def of_decoder(
-    architecture: Architecture, specs: Sequence[Spec], tokens: Sequence[int]
-) -> list[Wish]:
+    architecture: Architecture, specs: Sequence[Spec], tokens: Sequence[int] | None
+) -> list[Workload]:
     """Its products and its attention, without what is fused into them, which has no knobs."""
-    model, wishes = architecture.shape, []
+    model, workloads = architecture.shape, []
     labels = {sizes: name for name, sizes in model.linears.items()}
     routing = next(filter(None, (layer.routing for layer in architecture.layers)), None)
     for spec in dict.fromkeys(unfused(each.hinted()) for each in specs):
@@ -168,6 +175,6 @@ def of_decoder(
             label = labels.get((sizes["n"] // (mixture.experts if mixture else 1), sizes["k"]), "")
             uses = [Use(sizes, label, int(label != "lm_head"))]
         for use in uses:
-            wish = of_use(spec, use, tokens, model.num_layers)
-            wishes.append(wish._replace(routing=mixture))
-    return one_for_each_record(wishes)
+            workload = of_use(spec, use, tokens, model.num_layers)
+            workloads.append(workload._replace(routing=mixture))
+    return one_for_each_record(workloads)

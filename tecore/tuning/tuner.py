@@ -1,11 +1,11 @@
-"""Runs one search for each task, within the budget."""
+"""What a run's searches share: the machine, the logs and the budget."""
 
 from __future__ import annotations
 
 import math
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,6 @@ from tecore.tuning.candidates import Compiler
 from tecore.tuning.log import Outcome
 from tecore.tuning.machine import Machine
 from tecore.tuning.moves import Moves
-from tecore.tuning.run import Run
 from tecore.tuning.tasks import Task, merged
 
 _LEAST_SECONDS = 6.0  # that is worth giving a task, as its first and last kernels must compile
@@ -46,10 +45,11 @@ class Tuner:
         self.outcomes: list[Outcome] = []
         self.stopping = False  # set it to finish with what has been found
         self.failed = False  # some kernel could not be run at all
-        self._records = tune_logs.read(options.log)
+        self._records = tune_logs.read(options.log) if options.log.exists() else []
         self._limits: dict[Spec, float] = {}
 
-    def run(self, tasks: Sequence[Task]) -> None:
+    def schedule(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, list[Outcome], bool]]:
+        """Each task that there is time for, with its earlier searches and whether it is last."""
         tasks = merged(tasks, lambda task: [each.config for each in self._ranked(task.record)])
         current = (r for r in self._records if r.fields.get("versions") == log.VERSIONS)
         logged = log.outcomes(current)
@@ -65,7 +65,7 @@ class Tuner:
             if self.options.deadline - time.monotonic() < _LEAST_SECONDS / 2 and self.outcomes:
                 break
             task = self._waiting.pop(0)
-            Run(self, task, history[task], last=not self._waiting).run()
+            yield task, history[task], not self._waiting
 
     def deadline_for(self, task: Task, seconds: Sequence[float], began: float) -> float:
         """When a task must end, now that its cases have been timed."""

@@ -52,10 +52,9 @@ def build(path):
 
 
 def load(path):
-    from tecore.runtime.kernel import Kernel
 
     library = tecore.load(path)
-    return Kernel(library, library._manifest.kernels[0], "loaded").caller()
+    return library._kernel(library._manifest.kernels[0]).caller()
 
 
 def arguments(stages, tasks, scratch_bytes=64):

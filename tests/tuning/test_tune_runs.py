@@ -94,8 +94,8 @@ def test_a_winner_is_logged_drawn_and_used_by_a_new_process(monkeypatch, capsys,
     cached = set(cache.root().rglob("linear_float16*"))
     # These two are timed on the same 384 columns, so one search serves both.
     spec, sizes = all_ops()["linear"].spec("float16"), ({"n": n, "k": 8192} for n in (768, 1536))
-    wishes = [tasks.of_use(spec, Use(each), [1, 33]) for each in sizes]
-    monkeypatch.setattr(tune_command, "_wishes", lambda _: wishes)
+    workloads = [tasks.of_use(spec, Use(each), [1, 33]) for each in sizes]
+    monkeypatch.setattr(tune_command, "_workloads", lambda _: workloads)
     assert tune(f"{LINEAR} --trials 1 --start unroll=1 --report {tmp_path}/r.html") == 0
     assert capsys.readouterr().out.count("+100.0% with unroll=1") == 2
     assert [each.results[0].tuned_seconds for each in logged()] == [2e-3, 4e-3]

@@ -139,18 +139,18 @@ def test_time_goes_by_share_of_the_step_and_distance_from_the_limit():
 
 def test_a_model_has_one_task_for_each_record():
     found = tasks.of_model(PRESETS["llama-2-7b"], "bfloat16", True, [1, 512])
-    calls = {wish.record: wish.calls for wish in found}
+    calls = {workload.record: workload.calls for workload in found}
     assert calls[Spec.of("matmul", "int8", n=4096, k=11008)] == 32
     assert calls[Spec.of("matmul", "bfloat16", n=32000, k=4096)] == 1
     assert calls[Spec.of("attention", "bfloat16", head_dim=128, heads=32, kv_heads=32)] == 32
     assert len(calls) == len(found) == 14
-    assert "cache_write" not in {wish.cases[0].spec.op for wish in found}
+    assert "cache_write" not in {workload.cases[0].spec.op for workload in found}
 
 
 def test_experts_are_timed_with_the_models_rows_for_each():
     spec, sizes = Spec("routed_linear", "bfloat16"), {"n": 128 * 1536, "k": 64}
-    wish = tasks.of_use(spec, Use(sizes), [1, 512])._replace(routing=Routing(128, 8, True))
-    task = wish.task(2)
+    workload = tasks.of_use(spec, Use(sizes), [1, 512])._replace(routing=Routing(128, 8, True))
+    task = workload.task(2)
     prefill = task.cases[1].sample().arguments
     assert len(prefill["ids"]) / prefill["experts"] == 512 * 8 / 128
     assert [work.flops * task.scale for work in task.work] == [
@@ -183,4 +183,11 @@ def test_shipped_records_need_their_cpu_their_heads_and_about_their_threads():
 
 def test_a_record_that_serves_decoder_and_the_single_ops_counts_for_both():
     shared, own = matmul([1])._replace(calls=3), matmul([1], n=128)._replace(calls=3)
-    assert [wish.calls for wish in tasks.of_both([shared, own], [shared])] == [6, 3]
+    assert [workload.calls for workload in tasks.of_both([shared, own], [shared])] == [6, 3]
+
+
+def test_a_matmul_is_tuned_for_a_few_rows_unless_told_otherwise():
+    norm = tasks.of_use(Spec("rms_norm", "float32"), Use({"hidden": 64}), None)
+    assert [case.tokens for case in norm.cases] == [1, 16, 48, 512]
+    assert [case.tokens for case in matmul(None).cases] == [1, 2, 4, 5, 8, 16, 48, 512]
+    assert [case.tokens for case in matmul([3, 64]).cases] == [3, 64]
