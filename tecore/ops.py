@@ -4,6 +4,7 @@ from tecore.api.vllm.attention import (
     cpu_attention_with_kv_cache,
     cpu_attn_reshape_and_cache,
     get_scheduler_metadata,
+    mla_decode_kvcache,
 )
 from tecore.api.vllm.handlers import (
     create_onednn_mm_handler,
@@ -45,6 +46,7 @@ __all__ = [
     "gelu_tanh_and_mul",
     "get_scheduler_metadata",
     "handler_info",
+    "mla_decode_kvcache",
     "onednn_mm",
     "onednn_scaled_mm",
     "prepack_moe_weight",

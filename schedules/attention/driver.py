@@ -39,15 +39,15 @@ _MAX_SEGMENT_ROWS = 1 << 15  # of one request's partial results; more rows are p
 class _Attention:
     def __init__(self, context: Context) -> None:
         self.context, self.pages = context, Pages(context)
-        self.head_dim, self.fixed = self.pages.head_dim, context.spec.choice("order") == "fixed"
-        self.partial_stride = record_floats(self.head_dim)
+        self.fixed = context.spec.choice("order") == "fixed"
+        self.partial_stride = record_floats(self.pages.value_dim)
 
     def build(self) -> None:
-        dtype, rows = self.context.dtype, ("tokens", "heads", self.head_dim)
+        dtype, rows = self.context.dtype, ("tokens", "heads")
         with self.context.entry(
-            Operand("query", dtype, rows),
+            Operand("query", dtype, (*rows, self.pages.key_dim)),
             *self.pages.parameters(written=False),
-            Operand("output", dtype, rows, written=True),
+            Operand("output", dtype, (*rows, self.pages.value_dim), written=True),
             Operand("plan", "int32", ("words",)),
             *plans.batch_parameters(),
             Scalar("scale", "float32"),
@@ -122,7 +122,7 @@ class _Attention:
         call.require(end == tokens, "query_start_loc ends at {}; query has {} tokens", end, tokens)
         bounded = partial_rows.get() <= _MAX_PARTIAL_FLOATS // self.partial_stride
         call.require(tirx.all(fits.get(), bounded), stale)
-        return items.get(), partial_rows.get(), ir.let(work.get() * self.head_dim)
+        return items.get(), partial_rows.get(), ir.let(work.get() * self.pages.key_dim)
 
     def _cut(self, index: Expr, request: BatchEntry) -> tuple[Expr, Expr]:
         """A request's rows in an item, and its splits."""
@@ -177,7 +177,7 @@ class _Attention:
         first_partial: Expr,
         take: Callable[[], Expr],
     ) -> None:
-        request, results = BatchEntry.read(self.call, index), self.results
+        request = BatchEntry.read(self.call, index)
         item_rows, splits = self._cut(index, request)
         all_rows = ir.let(request.queries * self.group)
         blocks = ir.let(ir.ceil_div(all_rows, item_rows))
@@ -186,7 +186,8 @@ class _Attention:
         top = ir.let((blocks - 1 - number // splits % blocks) * item_rows)
         rows = ir.let(tirx.min(item_rows, all_rows - top))
         table = self.call.block_table.row(index)
-        first, last = schedule.open(Item(request, table, head, top, rows))
+        tokens = (top // self.group, (top + rows - 1) // self.group)
+        first, last = schedule.groups_seen(*request.visible(*tokens))
 
         def groups_of(part: Expr) -> tuple[Expr, Expr]:
             """Those of one split. A segment may lie wholly out of these rows' sight."""
@@ -205,19 +206,38 @@ class _Attention:
             return Groups(following // (blocks * splits), start, count)
 
         def partial(row: Expr) -> Pointer:
-            slot = first_partial + (head * all_rows + top + row) * splits + split
+            slot = first_partial + (head * all_rows + schedule.rows.item.top + row) * splits + split
             return (self.partials + slot * self.partial_stride).fixed()
 
         start, stop = groups_of(split)
-        if self.fixed:
-            self._run_segments(schedule, start, stop, splits == 1, partial, next_item)
-            return
+        run = self._run_segments if self.fixed else self._run_range
+        # All the rows together, and then each alone if they were tainted.
+        alone, end = ir.Cell(-1), ir.Cell(0)
+        with ir.repeat_while(alone.live < end.live):
+            isolated = ir.let(alone.live >= 0)
+            own = ir.let(top + tirx.max(alone.live, 0)), ir.let(ir.select(isolated, 1, rows))
+            schedule.open(Item(request, table, head, *own, isolated))
+            run(schedule, start, stop, splits == 1, partial, next_item)
+            with ir.when(schedule.tainted.get(), rare=True):
+                end.set(rows)
+            alone.add(1)
+
+    def _run_range(
+        self,
+        schedule: ItemSchedule,
+        start: Expr,
+        stop: Expr,
+        whole: Expr,
+        partial: Callable[[Expr], Pointer],
+        next_item: Callable[[], Groups],
+    ) -> None:
+        """One softmax over the groups [start, stop), which may be the rows' `whole` keys."""
 
         def done(row: Expr) -> None:
-            with ir.when(splits == 1):
-                results.finish(*schedule.rows.place(row), schedule.rows.state(row))
+            with ir.when(whole):
+                self.results.finish(*schedule.rows.place(row), schedule.rows.state(row))
             with ir.otherwise():
-                results.write(partial(row), schedule.rows.state(row))
+                self.results.write(partial(row), schedule.rows.state(row))
 
         schedule.run(Range(start, stop, stop), next_item, done)
 
@@ -230,7 +250,7 @@ class _Attention:
         partial: Callable[[Expr], Pointer],
         next_item: Callable[[], Groups],
     ) -> None:
-        """Fold the segments of the groups [start, stop), which may be the rows' `whole` keys."""
+        """The same, folded from a softmax for each segment."""
         results, size = self.results, _SEGMENT_GROUPS
         begin = ir.let(start // size)
         end = ir.let(tirx.max(ir.ceil_div(stop, size), begin + 1))
@@ -253,7 +273,8 @@ class _Attention:
 
     def _merge_all(self, partial_rows: Expr, most_tasks: Expr) -> None:
         call, results, stride = self.call, self.results, self.partial_stride
-        tasks = ir.let(ir.clamp(partial_rows * self.head_dim // _MERGE_GRAIN, 1, most_tasks))
+        floats = partial_rows * self.pages.value_dim
+        tasks = ir.let(ir.clamp(floats // _MERGE_GRAIN, 1, most_tasks))
         with ir.parallel(tasks) as task:
             first_partial, turn = ir.Cell(0), ir.Cell(task)
             with ir.loop(call["requests"]) as index:

@@ -3,6 +3,10 @@
 A tile of K and V stays in L2 while each strip of rows passes over it. A strip's scores and weights
 stay in L1, and stop at its own last visible key. Its queries are loaded at its first tile and its
 results stored at its last, while they too are in L1.
+
+A masked value has a weight of zero, which does not stop NaN or infinity. Those reach every row of
+their strip, so its first row shows them, and the item is then `tainted`: its rows must run again,
+each isolated.
 """
 
 from __future__ import annotations
@@ -69,9 +73,9 @@ class ItemSchedule:
         )
         # Tiles and masks write past the last key.
         slack = ir.round_up(self.qk.shapes.widest + 2 * chunk, 2 * GROUP)
-        self.keys = KeyTile(call, pages, most_keys, slack, 1 + on_amx)
+        self.keys = KeyTile(context.unit, call, pages, most_keys, slack, 1 + on_amx)
         self.memory = StripMemory(self.pv.instruction, self.strips.rows, most_keys + slack, chunk)
-        self.rows = ItemRows(context.knob("item_rows"), self.memory.lanes, pages.head_dim, group)
+        self.rows = ItemRows(context.knob("item_rows"), self.memory.lanes, pages.value_dim, group)
 
     @contextmanager
     def workspace(self, spare_floats: Expr) -> Iterator[Pointer]:
@@ -83,12 +87,15 @@ class ItemSchedule:
                 part.start(dict(zip(wanted, pointers, strict=True)))
             yield spare
 
-    def open(self, item: Item) -> tuple[Expr, Expr]:
-        """Returns the range of groups of keys that the item's rows see."""
+    def groups_seen(self, low: Expr, high: Expr) -> tuple[Expr, Expr]:
+        """The range of groups to run, for the keys [low, high)."""
+        step = self.keys.step
+        return ir.let(low // (GROUP * step) * step), ir.let(ir.ceil_div(high, GROUP))
+
+    def open(self, item: Item) -> None:
         self.rows.open(item)
-        self._unloaded, step = ir.Cell(True), self.keys.step
-        self._low, high = self.rows.seen_by_any(0, item.rows)
-        return ir.let(self._low // (GROUP * step) * step), ir.let(ir.ceil_div(high, GROUP))
+        self._unloaded, self.tainted = ir.Cell(True), ir.Cell(False)
+        self._low, _ = self.rows.seen_by_any(0, item.rows)
 
     def run(
         self, groups: Range, next_item: Callable[[], Groups], done: Callable[[Expr], None]
@@ -100,7 +107,7 @@ class ItemSchedule:
         item, keys, knob = self.rows.item, self.keys, self.context.knob
         tiles = self.strips.count(item.rows)
         is_decode = ir.let(tiles <= (1 if self.on_amx else _DECODE_TILES))
-        staged = ir.let(self.on_amx or (keys.stages_values and tiles >= STAGED_TILES))
+        worth_staging = ir.let(self.on_amx or (keys.stages_values and tiles >= STAGED_TILES))
         tuned_keys = ir.select(is_decode, knob("decode_keys"), knob("prefill_keys"))
         span = ir.let((self.fixed_keys or tuned_keys) // GROUP)
         cursor, ended = ir.Cell(groups.start), ir.Cell(False)
@@ -112,17 +119,18 @@ class ItemSchedule:
             count = ir.let(end - base)
             opening, closing = ir.let(base == groups.start), ir.let(end == groups.stop)
             upcoming = [ir.Cell(each) for each in Groups(item.kv_head, end, groups.reach - end)]
-            with ir.when(tirx.all(end == groups.reach, is_decode, count > 0)):
+            looks_ahead = tirx.all(is_decode, count > 0, tirx.Not(item.isolated))
+            with ir.when(tirx.all(end == groups.reach, looks_ahead)):
                 for cell, value in zip(upcoming, next_item(), strict=True):
                     cell.set(value)
             head, first, left = (cell.get() for cell in upcoming)
             ahead, more = Groups(head, first, ir.clamp(left, 0, span)), ir.let(left > 0)
+            stages = ir.Cell(worth_staging)
             with ir.when(count > 0):
                 keys.locate(item.blocks, self._low, Groups(item.kv_head, base, count), ahead)
                 keys.hide_unused(self._low - base * GROUP, item.request.keys - base * GROUP)
-                if keys.stages_values:
-                    with ir.when(staged):
-                        keys.stage(self.context.unit.chunk, ir.let(tirx.all(is_decode, more)))
+                self._stage(stages, ir.let(tirx.all(is_decode, more)))
+            staged = stages.get()
             # In registers, QK fetches V and PV the next K. With many rows, or on AMX, both of
             # the next tile's are fetched.
             own_values = ir.let(tirx.all(is_decode, tirx.Not(staged)))
@@ -137,11 +145,27 @@ class ItemSchedule:
                 strip = Strip(top, height, first, last, turn, staged, opening, closing)
                 with ir.when(first < last):
                     self._add(strip, base, for_qk, Fetching(count, tiles, more))
-                with ir.when(closing), ir.loop(top, top + height) as row:
-                    done(row)
+                with ir.when(closing):
+                    with ir.when(tirx.Not(self.rows.is_finite(top)), rare=True):
+                        self.tainted.set(True)
+                    with ir.loop(top, top + height) as row:
+                        done(row)
             self._unloaded.set(False)
             cursor.set(end)
             ended.set(closing)
+
+    def _stage(self, stages: ir.Cell, fetches: Expr) -> None:
+        """Stage the tile if `stages` says so, or if it must be, and then say so there."""
+        keys, ordinary = self.keys, stages.get()
+        if keys.pages.format.widens:
+            widened = keys.has_widened_rows()
+            ordinary = tirx.all(ordinary, tirx.Not(widened))
+            with ir.when(widened, rare=True):
+                keys.stage_widened()
+                stages.set(True)
+        if keys.stages_values:
+            with ir.when(ordinary):
+                keys.stage(fetches)
 
     def _begin(self, top: Expr, count: Expr) -> None:
         with ir.when(self._unloaded.get()), ir.loop(top, top + count) as row:

@@ -5,12 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tvm import tirx
+
 from tecore import ir
 from tecore.catalog.attention import NO_PEAK
 from tecore.formats.kv import GROUP
 from tecore.ir import Expr, Pointer
 from tecore.ir.memory import CACHE_LINE
 from tecore.ir.views import View
+from tecore.schedules.attention import levels
 from tecore.schedules.attention.plan import BatchEntry
 
 
@@ -21,6 +24,7 @@ class Item:
     kv_head: Expr
     top: Expr  # row r is query r // group, and head r % group of this KV head's
     rows: Expr
+    isolated: Expr  # it is one row, and the values that it masks are hidden from the product
 
 
 class State(NamedTuple):
@@ -34,10 +38,10 @@ class State(NamedTuple):
 class ItemRows:
     """A vector of `peaks` may run `overhang` rows past the last."""
 
-    def __init__(self, most: Expr, overhang: int, head_dim: int, group: Expr) -> None:
+    def __init__(self, most: Expr, overhang: int, value_dim: int, group: Expr) -> None:
         self._most, self._peak_count = most, most + overhang
-        self._head_dim, self._group = head_dim, group
-        self.stride = ir.round_up(head_dim, GROUP)  # of `sums`
+        self._value_dim, self._group = value_dim, group
+        self.stride = ir.round_up(value_dim, GROUP)  # of `sums`
 
     def wanted(self) -> dict[str, tuple[str, Expr]]:
         return {
@@ -71,6 +75,14 @@ class ItemRows:
     def state(self, row: Expr) -> State:
         return State((self.sums + row * self.stride).fixed(), self.peaks[row], self.totals[row])
 
+    def is_finite(self, row: Expr) -> Expr:
+        """Whether all of a row's sums are."""
+        sums, exponent = (self.sums + row * self.stride).view("int32"), 0x7F800000
+        largest = ir.Cell(ir.splat(0, 8, "int32"))
+        with ir.loop(0, self._value_dim, 8) as at:
+            largest.set(tirx.max(largest.live, sums.load(at, 8) & ir.splat(exponent, 8, "int32")))
+        return ir.let(levels.reduced(tirx.max, [largest.get()]) < exponent)
+
     def place(self, row: Expr) -> tuple[Expr, Expr]:
         """A row's token in the batch, and its query head."""
         return self.item.request.first_query + self.tokens[row], self.heads[row]
@@ -79,9 +91,9 @@ class ItemRows:
         token, head = self.place(row)
         return (view.data + (token * view.stride(0) + head * view.stride(1))).fixed()
 
-    def fetch(self, view: View, row: Expr) -> None:
+    def fetch(self, view: View, row: Expr, dim: int) -> None:
         start = self.within(view, row)
-        for at in range(0, self._head_dim, CACHE_LINE // ir.ITEM_BYTES[start.dtype]):
+        for at in range(0, dim, CACHE_LINE // ir.ITEM_BYTES[start.dtype]):
             start.prefetch(at)
 
     def seen_by_any(self, top: Expr, count: Expr) -> tuple[Expr, Expr]:

@@ -73,9 +73,18 @@ def reduced(combine: Callable[[Expr, Expr], Expr], vectors: Sequence[Expr]) -> E
     return value
 
 
+def rotated(unit: VectorUnit, row: Pointer, head_dim: int) -> list[Expr]:
+    return _hadamard(_signed(_load(unit, row, head_dim), head_dim), head_dim)
+
+
+def store(row: Pointer, vectors: Sequence[Expr]) -> None:
+    for n, vector in enumerate(vectors):
+        row.store(n * ir.lanes_of(vector), vector)
+
+
 def quantised(unit: VectorUnit, row: Pointer, head_dim: int, largest: int) -> Levels:
     """The rotated row, with its largest magnitude at level `largest`."""
-    vectors = _hadamard(_signed(_load(unit, row, head_dim), head_dim), head_dim)
+    vectors = rotated(unit, row, head_dim)
     width = ir.lanes_of(vectors[0])
     # Compared as integers, NaN is the largest of all, so the scale keeps it.
     magnitudes = [ir.bits(v, "int32") & ir.splat(0x7FFFFFFF, width, "int32") for v in vectors]
@@ -90,6 +99,4 @@ def quantised(unit: VectorUnit, row: Pointer, head_dim: int, largest: int) -> Le
 
 
 def rotate_back(unit: VectorUnit, row: Pointer, head_dim: int) -> None:
-    vectors = _signed(_hadamard(_load(unit, row, head_dim), head_dim), head_dim)
-    for n, vector in enumerate(vectors):
-        row.store(n * ir.lanes_of(vector), vector)
+    store(row, _signed(_hadamard(_load(unit, row, head_dim), head_dim), head_dim))

@@ -1,6 +1,7 @@
 """Addresses in the KV cache, whose `PageLayout` follows from the micro-kernel.
 
-Attention works on groups of 16 tokens, so the block size is a run-time value.
+Attention works on groups of 16 tokens, so the block size is a run-time value. A latent cache holds
+plain rows, and attention lays each tile of them out as such groups, in the products' own dtype.
 """
 
 from __future__ import annotations
@@ -10,9 +11,9 @@ from dataclasses import replace
 from tvm import tirx
 
 from tecore import intrinsics, ir
-from tecore.catalog.paged import format_of
+from tecore.catalog.paged import format_of, rows_of
 from tecore.catalog.spec import MAX_BLOCK_SIZE, Spec
-from tecore.formats.kv import GROUP, PageLayout
+from tecore.formats.kv import GROUP, KV_FORMATS, PageLayout
 from tecore.intrinsics import MicroKernel
 from tecore.intrinsics.fp8 import Fp8
 from tecore.intrinsics.portable import cast, top_halves
@@ -41,7 +42,7 @@ def micro_kernels(spec: Spec, target: Target) -> list[MicroKernel]:
 
 
 def key_kernel(spec: Spec, target: Target, value_kernel: MicroKernel) -> MicroKernel:
-    if not format_of(spec).own_scales:
+    if not format_of(spec).integer or spec.choice("latent"):
         return value_kernel
     kernel = intrinsics.grouped_kernels(target, 255)[0]
     return replace(kernel, key_panel=min(kernel.columns, GROUP))
@@ -52,31 +53,45 @@ def chosen_kernel(spec: Spec, target: Target, name: int | str) -> MicroKernel:
 
 
 class Pages:
+    """`rows` says what the cache holds. `format` and `dtype` are those of the groups that the
+    products read."""
+
     def __init__(self, context: Context) -> None:
         spec, target, self._unit = context.spec, context.target, context.unit
-        self.format, self.head_dim = format_of(spec), spec["head_dim"]
-        self.dtype, self.item_bytes = self.format.storage, ir.ITEM_BYTES[self.format.storage]
-        self.fp8 = Fp8.of(self.format.fp8) if self.format.fp8 else None
+        self.rows = rows = rows_of(spec)
+        self.key_dim, self.value_dim = rows.key_dim, rows.value_dim
         self.value_kernel = values = chosen_kernel(spec, target, context.config["micro_kernel"])
         self.key_kernel = keys = key_kernel(spec, target, values)
+        self.format = KV_FORMATS[values.instruction.b_dtype] if rows.latent else rows.format
+        self.dtype, self.item_bytes = self.format.storage, ir.ITEM_BYTES[self.format.storage]
+        self.fp8 = Fp8.of(rows.format.fp8) if rows.format.fp8 else None
+        self.spans_block = values.value_spans_block and not rows.latent
         self.key_depth, self.value_depth = keys.instruction.depth, values.instruction.depth
         self.key_panel, self.value_panel = keys.key_panel, values.value_panel
         self.key_offset = 128 if keys.instruction.b_dtype == "uint8" else 0
         self.amx = bool(context.config.get("amx")) and values.name in AMX_FORMS
         layout = PageLayout(
             *(self.value_depth, self.key_panel, self.value_panel, int(values.value_spans_block)),
-            *(self.key_depth * self.format.own_scales, self.key_offset),
+            *(self.key_depth * self.format.integer, self.key_offset),
         )
         context.layout = layout.record()
         context.micro_kernel = "+".join(dict.fromkeys([keys.name, values.name]))
 
     def parameters(self, written: bool) -> list[Operand]:
-        shape = ("blocks", "kv_heads", "block_size", self.format.row_length(self.head_dim))
-        names = "key_cache", "value_cache"
-        return [Operand(name, self.dtype, shape, written, dense_axes=2) for name in names]
+        stored, blocks = self.rows.format.storage, ("blocks", "kv_heads", "block_size")
+        return [
+            Operand(name, stored, (*blocks, length), written, dense_axes=2)
+            for name, length in zip(("key_cache", "value_cache"), self.rows.lengths, strict=True)
+            if length
+        ]
 
     def scale_parameters(self) -> list[Parameter]:
-        return [Scalar(name, "float32") for name in ("k_scale", "v_scale") if self.fp8]
+        names = ["k_scale"] if self.rows.latent else ["k_scale", "v_scale"]
+        return [Scalar(name, "float32") for name in names if self.fp8]
+
+    def cache_scale(self, call: Arguments, of_keys: bool) -> Expr:
+        """What an fp8 cache's rows were divided by."""
+        return call.k_scale if of_keys or self.rows.latent else call.v_scale
 
     def check(self, call: Arguments) -> None:
         self.block_size = size = call["block_size"]
@@ -93,52 +108,40 @@ class Pages:
     def operand(self, stored: Expr) -> Expr:
         """Stored elements as the float instruction takes them. This is exact, but that fp8 comes
         out smaller by its `shortfall`."""
-        narrow = self.value_kernel.instruction.b_dtype == "bfloat16"
-        if self.fp8 and narrow:
+        if self.value_kernel.instruction.b_dtype != "bfloat16":
+            return self.widened(stored)
+        if self.fp8:
             return self._unit.fp8_to_bfloat16(stored, self.fp8)
-        if self.dtype == "int8":
-            value = cast(cast(stored, "int32"), "float32")
-        elif self.fp8:
-            value = self._unit.widen(self.fp8.as_float16(stored), "float16")
-        else:
-            value = self._unit.widen(stored, self.dtype)
-        return top_halves(value) if narrow else value
+        return top_halves(self.widened(stored))
 
-    def scales(self, slab: Pointer) -> Pointer:
-        return (slab + self.block_size * self.head_dim).view("float32")
+    def widened(self, stored: Expr) -> Expr:
+        """The same in float32."""
+        if self.rows.format.integer:
+            return cast(cast(stored, "int32"), "float32")
+        if self.fp8:
+            return self._unit.widen(self.fp8.as_float16(stored), "float16")
+        return self._unit.widen(stored, self.rows.format.storage)
+
+    def scales(self, slab: Pointer, dim: int) -> Pointer:
+        return (slab + self.block_size * dim).view("float32")
 
     def slab(self, cache: View, block: Expr, head: Expr) -> Pointer:
         return (cache.data + (block * cache.stride(0) + head * cache.stride(1))).fixed()
 
     def key_group(self, token: Expr) -> Expr:
         """Where the key panel starts whose first token is `token` of a block."""
-        return token * self.head_dim
+        return token * self.key_dim
 
     def value_group(self, token: Expr) -> Expr:
-        return token * (self.value_panel if self.value_kernel.value_spans_block else self.head_dim)
+        return token * (self.value_panel if self.spans_block else self.value_dim)
 
     @property
     def value_span(self) -> Expr:
         """Tokens in a V panel: the panel of dimension d starts d times this after its group."""
-        return self.block_size if self.value_kernel.value_spans_block else GROUP
+        return self.block_size if self.spans_block else GROUP
 
     def value_panels(self) -> list[tuple[int, int, int]]:
         """Runs of equal V panels, as (first dimension, last, width). The last may be narrow."""
-        whole = self.head_dim // self.value_panel * self.value_panel
-        runs = [(0, whole, self.value_panel), (whole, self.head_dim, self.head_dim - whole)]
+        whole = self.value_dim // self.value_panel * self.value_panel
+        runs = [(0, whole, self.value_panel), (whole, self.value_dim, self.value_dim - whole)]
         return [run for run in runs if run[0] < run[1]]
-
-    def copy_values(self, source: Pointer, copy: Pointer, low: Expr, high: Expr) -> None:
-        """Copy a group of V with zeros outside tokens [low, high), since 0 times NaN is NaN."""
-        for first, last, width in self.value_panels():
-            lanes = width * self.value_depth
-            token = ir.pick(
-                tirx.Ramp(0, 1, lanes), (lane % self.value_depth for lane in range(lanes))
-            )
-            with ir.loop(0, GROUP, self.value_depth) as step:
-                bounds = [ir.splat((each - step).astype("int32"), lanes) for each in (low, high)]
-                used = ir.let(tirx.And(token >= bounds[0], token < bounds[1]))
-                with ir.loop(first, last, width) as dim:
-                    at = ir.let(dim * self.value_span + step * width)
-                    zeros = ir.splat(0, lanes, ir.storage_dtype(self.dtype))
-                    copy.store(at, ir.select(used, source.load(at, lanes), zeros))

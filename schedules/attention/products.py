@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from math import gcd
 
 from tecore import ir
-from tecore.catalog import norms
 from tecore.formats.kv import GROUP
 from tecore.intrinsics import Instruction, MicroKernel
 from tecore.intrinsics.portable import cast, multiply_add
 from tecore.ir import Expr, Pointer
 from tecore.schedules.attention import levels
+from tecore.schedules.attention.encoding import Through, convert_row
 from tecore.schedules.attention.item_rows import ItemRows
 from tecore.schedules.attention.key_tile import KeyTile
 from tecore.schedules.attention.paging import Pages
@@ -21,7 +21,6 @@ from tecore.schedules.context import Context
 from tecore.schedules.gemm.packing import PackedRow
 from tecore.schedules.gemm.tile import Columns, Prefetch, Tile, rows_of
 from tecore.schedules.gemm.tile_shapes import TileRows, TileShape
-from tecore.schedules.rowwise.sweeps import RowSchedule
 
 STAGED_TILES = 3  # with this many strips, converting the keys once costs less than in each
 _DIGIT_BITS = 7
@@ -75,24 +74,9 @@ class Fetching:
     active: Expr
 
 
-@dataclass(frozen=True, eq=False)
-class _Through:
-    """A place whose vectors pass through a function on their way."""
-
-    place: Pointer
-    function: Callable[[Expr], Expr]
-
-    def load(self, start: Expr, lanes: int) -> Expr:
-        return ir.let(self.function(self.place.load(start, lanes)))
-
-    def store(self, start: Expr, value: Expr) -> None:
-        self.place.store(start, self.function(value))
-
-
 class _Product:
     def __init__(self, context: Context, pages: Pages, kernel: MicroKernel, columns: int) -> None:
         self.context, self.pages, self.instruction = context, pages, kernel.instruction
-        self.head_dim = pages.head_dim
         self._tile_rows = functools.partial(TileRows, kernel, context.knob("tile_rows"), columns)
         self.shapes = self._tile_rows()
 
@@ -102,8 +86,9 @@ class _Product:
         kernels = self.pages.key_kernel, self.pages.value_kernel
         # Strips are cut for the taller instruction, which can leave the other any count of rows.
         cut_evenly = all(each.instruction.rows <= self.instruction.rows for each in kernels)
+        only_tall = cut_evenly and not self.pages.format.widens
         for staged in ir.switch(strip.staged) if stages else [False]:
-            shapes = self._tile_rows(STAGED_TILES) if staged and cut_evenly else self.shapes
+            shapes = self._tile_rows(STAGED_TILES) if staged and only_tall else self.shapes
             for shape in shapes.dispatch(strip.rows, "staged_" * staged + name):
                 yield shape, staged
 
@@ -131,7 +116,8 @@ class Scores(_Product):
     """
 
     def __init__(self, context: Context, pages: Pages) -> None:
-        kernel, self._integer = pages.key_kernel, pages.format.own_scales
+        kernel, self._integer = pages.key_kernel, pages.format.integer
+        self.head_dim = pages.key_dim
         columns = kernel.columns if self._integer else context.knob("tile_columns")
         super().__init__(context, pages, kernel, columns)
         narrow = self.instruction.a_dtype == "int8"
@@ -152,9 +138,12 @@ class Scores(_Product):
         unit, head_dim = self.context.unit, self.head_dim
         packed = PackedRow.at(self._queries, self.instruction, head_dim, row)
         if not self._integer:
-            schedule = RowSchedule(unit, head_dim, multiple=head_dim)
-            schedule.output(norms.converted(schedule.input(source, "query"), packed.dtype), packed)
-            schedule.run()
+            if self.pages.rows.format.integer:  # a latent cache's levels are read as floats
+                given, source = source, ir.stack("float32", head_dim)
+                for part in self.pages.rows.key_parts:
+                    vectors = levels.rotated(unit, given + part.start, len(part))
+                    levels.store(source + part.start, vectors)
+            convert_row(unit, source, packed, head_dim)
             return
         vectors, scale = levels.quantised(unit, source, head_dim, self._largest)
         self._scales[row], width = scale, ir.lanes_of(vectors[0])
@@ -228,14 +217,14 @@ class Scores(_Product):
                 self._prefetch(strip, fetching, fetched, panel, steps),
             )
         at = rows_of(memory.scores + left, memory.score_stride)
-        if self._integer:
+        if pages.format.own_scales:
             tile.store(self._dequantising(at, strip.top, (keys.key_scales + first_key).fixed()))
         else:
             tile.store(at)
 
     def _dequantising(
         self, at: Callable[[int, int], Pointer], top: Expr, key_scales: Pointer
-    ) -> Callable[[int, int], _Through]:
+    ) -> Callable[[int, int], Through]:
         scales, biases = ((each + top).fixed() for each in (self._scales, self._biases))
         # Each is loaded once: LLVM cannot tell that the stores of scores leave them alone.
         of_row = functools.cache(lambda source, row, lanes: ir.splat(source[row], lanes))
@@ -245,11 +234,11 @@ class Scores(_Product):
             lanes, value = ir.lanes_of(sums), cast(sums, "float32")
             if self.pages.key_offset:
                 value = multiply_add(value, of_row(scales, row, lanes), of_row(biases, row, lanes))
-            else:
+            elif self._integer:
                 value = value * of_row(scales, row, lanes)
             return value * of_keys(column, lanes)
 
-        return lambda row, column: _Through(at(row, column), functools.partial(score, row, column))
+        return lambda row, column: Through(at(row, column), functools.partial(score, row, column))
 
 
 class Values(_Product):
@@ -257,6 +246,7 @@ class Values(_Product):
 
     def __init__(self, context: Context, pages: Pages) -> None:
         super().__init__(context, pages, pages.value_kernel, context.knob("tile_columns"))
+        self.head_dim = pages.value_dim
 
     def add(
         self, strip: Strip, keys: KeyTile, fetching: Fetching, memory: StripMemory, item: ItemRows
@@ -271,7 +261,7 @@ class Values(_Product):
             convert = pages.operand if keys.converts_values and not staged else None
             at = rows_of(item.sums + (strip.top * item.stride + left), item.stride)
             tile = Tile(instruction, rows, ir.round_up(dims, n))
-            tile.load(lambda row, column: _Through(at(row, column), lambda v: v * fades[row]))
+            tile.load(lambda row, column: Through(at(row, column), lambda v: v * fades[row]))
             with ir.loop(strip.first, strip.last) as group:
                 values = keys.values(group, staged).fixed() + left * span
                 columns = []

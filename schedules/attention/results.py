@@ -26,7 +26,7 @@ def record_floats(head_dim: int) -> int:
 class Results:
     def __init__(self, context: Context, call: Arguments, pages: Pages, factor: Expr) -> None:
         self._context, self._call, self._pages, self._factor = context, call, pages, factor
-        self._head_dim = pages.head_dim
+        self._head_dim = pages.value_dim
 
     def _schedule(self) -> RowSchedule:
         return RowSchedule(self._context.unit, self._head_dim, multiple=self._head_dim)
@@ -60,11 +60,13 @@ class Results:
                 schedule = self._schedule()
                 sink = schedule.input(sinks.data + head)
                 denominator.add(*schedule.run(softmax.sink_weight(sink, state.peak, self._factor)))
-        if pages.format.own_scales:
+        if pages.rows.format.integer:
             levels.rotate_back(self._context.unit, state.values, self._head_dim)
-        scale = call.v_scale * pages.fp8.shortfall if pages.fp8 else 1.0
+        scale = pages.cache_scale(call, of_keys=False) * pages.fp8.shortfall if pages.fp8 else 1.0
         out = call.output.data + (token * call.output.stride(0) + head * call.output.stride(1))
         schedule = self._schedule()
-        result = softmax.scaled(schedule.input(state.values), ir.let(scale / denominator.get()))
+        total = denominator.get()  # zero if every key is masked
+        inverse = ir.let(ir.select(total <= 0.0, 0.0, scale / total))
+        result = softmax.scaled(schedule.input(state.values), inverse)
         schedule.output(norms.converted(result, self._context.dtype), out.fixed())
         schedule.run()

@@ -50,6 +50,8 @@ class Softmax:
         with ir.when(self.logits.adjusted, rare=True):
             self._adjust(first_key, length)
         self._mask(first_key, computed, length)
+        with ir.when(self.rows.item.isolated, rare=True):
+            self.keys.hide_masked(self.memory.scores, self.strip.first, length)
         self._raise_peaks(length)
         self._weigh(length)
 
@@ -111,13 +113,14 @@ class Softmax:
     def _weigh(self, length: Expr) -> None:
         strip, rows, memory, pages = self.strip, self.rows, self.memory, self.keys.pages
         # Over a narrow cache, the polynomial for float16 is still far below the cache's rounding.
-        is_narrowed = self.context.dtype == "float32" != pages.dtype
+        is_narrowed = self.context.dtype == "float32" != pages.rows.format.storage
         accuracy = "float16" if is_narrowed else self.context.dtype
         with self._each_row() as (nth, row, scores):
             with ir.when(strip.opening, rare=True):
-                rows.fetch(self.call.query, tirx.min(row + strip.rows, rows.item.rows - 1))
+                following = tirx.min(row + strip.rows, rows.item.rows - 1)
+                rows.fetch(self.call.query, following, pages.key_dim)
             with ir.when(strip.closing, rare=True):
-                rows.fetch(self.call.output, row)
+                rows.fetch(self.call.output, row, pages.value_dim)
             schedule = self._schedule(length)
             given = schedule.input(scores, "scores")
             weights, total = maths.weights(given, rows.peaks[row], self.logits.factor, accuracy)

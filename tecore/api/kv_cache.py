@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tecore.api.paged import PagedKernels, integer, kv_format, specs, split_sinks
-from tecore.catalog.spec import check_block_size, check_head_dim
+from tecore.api.paged import PagedKernels, integer, specs, split_sinks
+from tecore.catalog.paged import rows_of
+from tecore.catalog.spec import check_block_size
 from tecore.formats.kv import PageLayout
 from tecore.runtime import arrays, torch_tensors
 from tecore.runtime.arrays import Array, small_array
@@ -24,12 +25,13 @@ _NAMES = {
     "num_heads_q": "num_heads",
     "dynamic_causal": "causal",
 }
+_STORED = "keys", "values"
 _UNPAGED_BLOCK = 32
 _MAX_ELEMENTS = 1 << 38  # of one layer's keys
 _STATE_VERSION = 1  # of a pickle
 _ARGUMENTS = (
     *("num_blocks", "num_kv_heads", "head_dim", "block_size"),
-    *("dtype", "kv_dtype", "deterministic"),
+    *("dtype", "kv_dtype", "deterministic", "value_dim", "latent"),
 )
 
 
@@ -47,6 +49,9 @@ class KVCache:
     block is the target's own, and the cache keeps the kernels that know it. `dtype` is that of
     the arrays passed in and out, and `kv_dtype` is how keys and values are stored. If
     `deterministic`, a query's output has the same bits in any batch and on any number of threads.
+
+    Values have `value_dim` channels, by default as many as keys. In a `latent` cache they are the
+    first channels of the keys, and only the keys are stored.
     """
 
     def __init__(
@@ -59,23 +64,34 @@ class KVCache:
         *,
         kv_dtype: Any = "auto",
         deterministic: bool = False,
+        value_dim: int | None = None,
+        latent: bool = False,
         _heads: int = 0,  # of the queries, to tell apart the tuning records of two models
     ) -> None:
         self.num_kv_heads = integer(num_kv_heads, "num_kv_heads")
         self.head_dim = integer(head_dim, "head_dim")
         self.block_size = integer(block_size, "block_size")
         self.dtype = arrays.float_dtype(dtype, "dtype")
-        self._format = kv_format(kv_dtype, self.dtype)
-        self.kv_dtype = self._format.name
-        check_head_dim(self.head_dim)
+        self.value_dim = self.head_dim if value_dim is None else integer(value_dim, "value_dim")
+        self.deterministic, self.latent = bool(deterministic), bool(latent)
+        family = specs(
+            *(self.dtype, self.head_dim, kv_dtype, self.deterministic),
+            value_dim=self.value_dim,
+            latent=self.latent,
+        )
+        self._rows = rows_of(family[0])
+        self.kv_dtype = self._rows.format.name
         check_block_size(self.block_size)
         self._allocate(num_blocks)
-        self.deterministic = bool(deterministic)
-        family = specs(self.dtype, self.head_dim, self.kv_dtype, self.deterministic)
         self._kernels = PagedKernels(
             (spec.hinted(kv_heads=self.num_kv_heads, heads=_heads) for spec in family), _NAMES
         )
-        self._scales = (1.0, 1.0) if self._format.fp8 else ()
+        self._scales = (1.0,) * len(self._arrays) if self._rows.format.fp8 else ()
+
+    @property
+    def _arrays(self) -> tuple[np.ndarray, ...]:
+        """The caches that kernels take."""
+        return (self.key_cache,) if self.latent else (self.key_cache, self.value_cache)
 
     def _allocate(self, num_blocks: int) -> None:
         self.num_blocks = integer(num_blocks, "num_blocks")
@@ -88,9 +104,9 @@ class KVCache:
                 f"num_blocks, num_kv_heads, block_size and head_dim are {shape}; "
                 "wanted a cache of at most 2^38 elements"
             )
-        stored = *shape[:-1], self._format.row_length(self.head_dim)
         self.key_cache, self.value_cache = (
-            arrays.aligned_zeros(stored, self._format.storage) for _ in range(2)
+            arrays.aligned_zeros((*shape[:-1], length), self._rows.format.storage)
+            for length in self._rows.lengths
         )
 
     def grown(self, num_blocks: int) -> KVCache:
@@ -123,7 +139,7 @@ class KVCache:
                 f"the KVCache was stored in version {version}; this tecore reads {_STATE_VERSION}"
             )
         KVCache.__init__(self, **state["arguments"])
-        rows = self._plain([state[name].view(self.key_cache.dtype) for name in ("keys", "values")])
+        rows = self._plain([state[name].view(self.key_cache.dtype) for name in _STORED])
         for (slabs, at), each in zip(self._slabs(), rows, strict=True):
             slabs[:, :, at] = each
 
@@ -133,7 +149,7 @@ class KVCache:
 
     def _slabs(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """For keys and for values: [block, head, element], and where each token's row lies."""
-        offsets = self._layout.offsets(self._format, self.block_size, self.head_dim)
+        offsets = self._layout.offsets(self._rows, self.block_size)
         caches = self.key_cache, self.value_cache
         flat = (cache.reshape(self.num_blocks, self.num_kv_heads, -1) for cache in caches)
         return list(zip(flat, offsets, strict=True))
@@ -146,43 +162,114 @@ class KVCache:
             keys[..., : self.head_dim] ^= np.int8(-128)
         return [keys, values]
 
-    def _read(self, slots: np.ndarray, dtype: str = "") -> tuple[np.ndarray, np.ndarray]:
-        """The keys and values at `slots`, as [tokens, kv_heads, head_dim], by default in the
-        cache's `dtype`."""
+    def _places(self, slots: np.ndarray) -> list[tuple[np.ndarray, tuple[np.ndarray, ...]]]:
+        """For keys and for values: an array, and the index of [tokens, kv_heads, row] in it."""
         block, position = np.divmod(np.asarray(slots, np.int64)[:, None], self.block_size)
-        heads, wanted = np.arange(self.num_kv_heads)[:, None], dtype or self.dtype
-        rows = [slabs[block[..., None], heads, at[position]] for slabs, at in self._slabs()]
-        key, value = (self._format.decoded(each).astype(wanted) for each in self._plain(rows))
-        return key, value
+        heads = np.arange(self.num_kv_heads)[:, None]
+        return [(slabs, (block[..., None], heads, at[position])) for slabs, at in self._slabs()]
+
+    def _stored_rows(self, slots: np.ndarray) -> dict[str, np.ndarray]:
+        """The bytes at `slots`, as [tokens, kv_heads, row], which is no target's own order."""
+        rows = self._plain([np.ascontiguousarray(slabs[at]) for slabs, at in self._places(slots)])
+        return {name: each.view(np.uint8) for name, each in zip(_STORED, rows, strict=True)}
+
+    def _store_rows(self, slots: np.ndarray, rows: Mapping[str, np.ndarray]) -> None:
+        """The inverse of `_stored_rows`."""
+        storage = self.key_cache.dtype
+        for name, length in zip(_STORED, self._rows.lengths, strict=True):
+            wanted = len(slots), self.num_kv_heads, length * storage.itemsize
+            if name not in rows or (rows[name].shape, rows[name].dtype) != (wanted, np.uint8):
+                raise ValueError(f"the stored {name} do not fit this cache; wanted uint8 {wanted}")
+        plain = self._plain([np.ascontiguousarray(rows[name]).view(storage) for name in _STORED])
+        for (slabs, at), each in zip(self._places(slots), plain, strict=True):
+            slabs[at] = each
+
+    def _read(self, slots: np.ndarray, dtype: str = "") -> tuple[np.ndarray, np.ndarray]:
+        """The keys and values at `slots`, as [tokens, kv_heads, channels], by default in the
+        cache's `dtype`."""
+        stored = (each.view(self.key_cache.dtype) for each in self._stored_rows(slots).values())
+        key, value = self._rows.decoded(*stored)
+        return key.astype(dtype or self.dtype), value.astype(dtype or self.dtype)
 
     @property
     def info(self) -> KernelInfo:
         return self._kernels.attention.info
 
-    def write(self, key: Array, value: Array, slot_mapping: Array | Sequence[int]) -> None:
-        """Store [tokens, kv_heads, head_dim] at the given slots. Negative slots are skipped."""
+    def write(self, key: Array, value: Array | None, slot_mapping: Array | Sequence[int]) -> None:
+        """Store [tokens, kv_heads, head_dim] at the given slots. Negative slots are skipped.
+
+        A latent cache takes None for `value`.
+        """
         if type(slot_mapping) is not np.ndarray:
             slot_mapping = small_array(slot_mapping, "int64", "slot_mapping")
-        self._kernels.write(
-            key, value, self.key_cache, self.value_cache, slot_mapping, *self._scales
-        )
+        if self.latent and value is not None:
+            raise ValueError("value must be None: a latent cache's values are part of its keys")
+        rows = (key,) if self.latent else (key, value)
+        self._kernels.write(*rows, *self._arrays, slot_mapping, *self._scales)
 
     def write_qkv(
         self,
         qkv: Array,
         slot_mapping: Array,
-        positions: Array,
-        cos_sin: Array,
+        positions: Array | None = None,
+        cos_sin: Array | None = None,
         *,
         neox: bool = True,
         query_norm: Array | None = None,
         key_norm: Array | None = None,
         epsilon: float = 1e-6,
+        value_norm: bool = False,
+        keys_as_values: bool = False,
     ) -> None:
         """From qkv [tokens, heads + 2 * kv_heads, head_dim]: normalise and rotate each head of q,
-        in place, and of k, and store k and v. cos_sin and the norms' weights are float32."""
+        in place, and of k, and store k and v. cos_sin and the norms' weights are float32.
+
+        `value_norm` is an RMSNorm of v with no weight. With `keys_as_values`, qkv has no heads of
+        v, and v is k as it was given.
+        """
+        if slot_mapping is None:
+            raise TypeError("slot_mapping is None; wanted an array")
         rotary = positions, cos_sin, neox, query_norm, key_norm, epsilon, *self._scales
-        self._kernels.write_qkv(qkv, self.key_cache, self.value_cache, slot_mapping, *rotary)
+        self._qkv_writer(value_norm, keys_as_values)(qkv, *self._arrays, slot_mapping, *rotary)
+
+    def rotate_queries(
+        self,
+        query: Array,
+        positions: Array | None = None,
+        cos_sin: Array | None = None,
+        *,
+        neox: bool = True,
+        query_norm: Array | None = None,
+        epsilon: float = 1e-6,
+    ) -> None:
+        """What `write_qkv` does to q, for a layer that reads this cache and stores nothing."""
+        rotary = positions, cos_sin, neox, query_norm, None, epsilon, *self._scales
+        self._qkv_writer(False, False)(query, *self._arrays, None, *rotary)
+
+    def _qkv_writer(self, value_norm: bool, keys_as_values: bool) -> Callable[..., None]:
+        if self.latent or self.value_dim != self.head_dim:
+            other = "write_latent" if self.latent else "write"
+            raise ValueError(f"this cache's values are unlike its keys; use {other}")
+        return self._kernels.qkv_writer(value_norm, keys_as_values)
+
+    def write_latent(
+        self,
+        query: Array,
+        latent: Array,
+        slot_mapping: Array,
+        positions: Array | None = None,
+        cos_sin: Array | None = None,
+        *,
+        neox: bool = True,
+        norm: Array | None = None,
+        epsilon: float = 1e-6,
+    ) -> None:
+        """Store latent [tokens, kv_heads, head_dim], with its first `value_dim` channels normalised
+        and the rest rotated. That rest of query [tokens, heads, head_dim] is rotated in place."""
+        if not self.latent:
+            raise ValueError("this cache is not latent; use write or write_qkv")
+        rotary = positions, cos_sin, neox, norm, epsilon, *self._scales
+        self._kernels.write_latent(query, latent, self.key_cache, slot_mapping, *rotary)
 
     def copy_blocks(self, pairs: Array | Sequence[Sequence[int]]) -> None:
         """Copy the first block of each pair over the second, one pair after another."""
@@ -239,7 +326,7 @@ class KVCache:
             raise TypeError(
                 f"plan is of type {type(plan).__name__}; wanted the result of KVCache.plan"
             )
-        result = arrays.empty_like(query, "query") if out is None else out
+        result = self._room_for(query) if out is None else out
         features = (
             self.head_dim**-0.5 if scale is None else scale,
             softcap,
@@ -247,10 +334,14 @@ class KVCache:
             *split_sinks(sinks),
             *self._scales,
         )
-        self._kernels.attend(
-            query, self.key_cache, self.value_cache, result, *plan._arguments, *features
-        )
+        self._kernels.attend(query, *self._arrays, result, *plan._arguments, *features)
         return arrays.same_kind(query, result) if out is None else out
+
+    def _room_for(self, query: Array) -> Array:
+        if self.value_dim == self.head_dim:
+            return arrays.empty_like(query, "query")
+        shape = *arrays.shape_of(query, "query")[:-1], self.value_dim
+        return arrays.empty(query, shape, name="query")
 
 
 def _own(indices: Any, name: str) -> np.ndarray:
@@ -275,26 +366,30 @@ def attention(
     sinks: Array | None = None,
     out: Array | None = None,
 ) -> Array:
-    """Attention without a cache, for query [Lq, heads, D] and key and value [L, kv_heads, D].
+    """Attention without a cache, for query [Lq, heads, D], key [L, kv_heads, D] and value
+    [L, kv_heads, Dv].
 
     The queries are the last Lq of the L positions. Key and value are packed into a temporary cache.
     """
-    shapes = {"query": arrays.shape_of(query, "query"), "key": arrays.shape_of(key, "key")}
+    given = {"query": query, "key": key, "value": value}
+    shapes = {name: arrays.shape_of(array, name) for name, array in given.items()}
     for name, shape in shapes.items():
         if len(shape) != 3 or not shape[1]:
             raise ValueError(f"{name} has shape {shape}; wanted [tokens, heads, head_dim]")
-    (queries, heads, _), (keys, kv_heads, head_dim) = shapes.values()
+    (queries, heads, _), (keys, kv_heads, head_dim), (*_, value_dim) = shapes.values()
     if keys < (queries if causal or window is not None else min(queries, 1)):
         raise ValueError(f"key has {keys} tokens, too few for the {queries} of query")
     if shapes["query"][2] != head_dim:
         raise ValueError(f"query has head size {shapes['query'][2]}, but key has {head_dim}")
+    if out is not None and (found_dim := arrays.shape_of(out, "out")[-1]) != value_dim:
+        raise ValueError(f"out has head size {found_dim}, but value has {value_dim}")
     if heads % kv_heads:
         raise ValueError(f"query has {heads} heads; wanted a multiple of the {kv_heads} of key")
     blocks = max(1, -(-keys // _UNPAGED_BLOCK))
     dtype = arrays.float_dtype(arrays.dtype_of(key, "key"), "key")
     if (found := arrays.dtype_of(query, "query")) != dtype:
         raise TypeError(f"query has dtype {found}, but key has {dtype}")
-    cache = KVCache(blocks, kv_heads, head_dim, _UNPAGED_BLOCK, dtype)
+    cache = KVCache(blocks, kv_heads, head_dim, _UNPAGED_BLOCK, dtype, value_dim=value_dim)
     table = np.arange(blocks, dtype=np.int32)[None]
     plan = cache.plan(heads, [0, queries], [keys], table, causal=causal, window=window)
     cache.write(key, value, np.arange(keys, dtype=np.int64))

@@ -40,11 +40,27 @@ def kv_format(kv_dtype: Any, dtype: str) -> KVFormat:
 
 
 def specs(
-    dtype: str, head_dim: int, kv_dtype: Any = "auto", deterministic: bool = False
+    dtype: str,
+    head_dim: int,
+    kv_dtype: Any = "auto",
+    deterministic: bool = False,
+    *,
+    value_dim: int | None = None,
+    latent: bool = False,
+    value_norm: bool = False,
+    keys_as_values: bool = False,
 ) -> list[Spec]:
-    """Every kernel that a `KVCache` can call."""
+    """Every kernel that a `KVCache` can call. The last two options are those of `write_qkv`."""
     variant = {"kv": kv_format(kv_dtype, dtype).name, "order": "fixed" if deterministic else ""}
+    value_dim = head_dim if value_dim is None else value_dim
+    if latent or value_dim != head_dim:
+        variant["latent" if latent else "values"] = str(value_dim)
+    variant |= _value_variant(value_norm, keys_as_values)
     return family(Spec.of("attention", dtype, head_dim=head_dim).varied(**variant))
+
+
+def _value_variant(value_norm: bool, keys_as_values: bool) -> dict[str, str]:
+    return {"value_norm": "rms" * bool(value_norm), "value_source": "keys" * bool(keys_as_values)}
 
 
 class PagedKernels:
@@ -54,16 +70,24 @@ class PagedKernels:
         self._specs, self._names = {spec.op: spec for spec in specs}, names
         self.attention = dispatch.kernel(self._specs["attention"])
         self.attend = self.attention.caller(**names)
+        self._qkv_writers: dict[tuple[bool, bool], Callable[..., None]] = {}
 
-    def _beside(self, op: str) -> Callable[..., None]:
-        return dispatch.kernel(self._specs[op], self.attention).caller(**self._names)
+    def _beside(self, op: str, **variant: str) -> Callable[..., None]:
+        spec = self._specs[op].varied(**variant)
+        return dispatch.kernel(spec, self.attention).caller(**self._names)
 
     @functools.cached_property
     def write(self) -> Callable[..., None]:
         return self._beside("cache_write")
 
+    def qkv_writer(self, value_norm: bool, keys_as_values: bool) -> Callable[..., None]:
+        key = value_norm, keys_as_values
+        if key not in self._qkv_writers:
+            self._qkv_writers[key] = self._beside("qkv_write", **_value_variant(*key))
+        return self._qkv_writers[key]
+
     @functools.cached_property
-    def write_qkv(self) -> Callable[..., None]:
+    def write_latent(self) -> Callable[..., None]:
         return self._beside("qkv_write")
 
     @functools.cached_property

@@ -22,8 +22,8 @@ from tecore.catalog.sample import (
     some,
     zeros,
 )
-from tecore.catalog.spec import Spec, check_head_dim
-from tecore.formats.kv import KV_FORMATS, KVFormat
+from tecore.catalog.spec import MAX_HEAD_DIM, Spec, check_head_dim
+from tecore.formats.kv import KV_FORMATS, KVFormat, KVRows
 from tecore.reference.bounds import require, rounded_once, ulp, wide
 
 DECODE_KEYS = 1024
@@ -31,6 +31,7 @@ _PLAN_HEADER_WORDS, _PLAN_REQUEST_WORDS = 5, 4
 _CACHES = "key_cache", "value_cache"
 
 _INTEGER_QUERY_ERROR = 0.02  # of a row's norm
+_EPSILON = 1e-6
 _ROTARY_ERROR = 1e-5  # of float32 arithmetic on the samples' values, which stay below 30
 
 Requests = Sequence[tuple[int, int]]  # each one's queries and keys
@@ -40,11 +41,22 @@ def format_of(spec: Spec) -> KVFormat:
     return KV_FORMATS[spec.choice("kv") or spec.dtype]
 
 
+def rows_of(spec: Spec) -> KVRows:
+    """The variant "values" holds their size where it is not the keys', or else "latent" does."""
+    key_dim, latent = spec["head_dim"], spec.choice("latent")
+    value_dim = int(latent or spec.choice("values") or key_dim)
+    check_head_dim(key_dim)
+    most = key_dim if latent else MAX_HEAD_DIM
+    if value_dim % 8 or not 0 < value_dim <= most:
+        raise ValueError(f"value_dim is {value_dim}; wanted a multiple of 8 up to {most}")
+    return KVRows(format_of(spec), key_dim, value_dim, bool(latent))
+
+
 def _batch(
     spec: Spec, requests: Requests, heads: int, kv_heads: int, block_size: int
 ) -> dict[str, Any]:
     """Keys and values lie request after request; their pages are shuffled."""
-    check_head_dim(spec["head_dim"])
+    rows = rows_of(spec)
     kv_heads = kv_heads or (heads if heads % 8 else 8)
     if heads % kv_heads:
         raise ValueError(f"there are {heads} heads; wanted a multiple of the {kv_heads} KV heads")
@@ -55,10 +67,11 @@ def _batch(
     table[used] = np.random.default_rng(0).permutation(counts.sum())
     slots = table[..., None].astype(np.int64) * block_size + np.arange(block_size)
     slots = slots.reshape(len(table), -1)
-    shape = int(lengths.sum()), kv_heads, spec["head_dim"]
+    key = normal(1, (int(lengths.sum()), kv_heads, rows.key_dim), spec.dtype)
+    shape = len(key), kv_heads, rows.value_dim
     return {
-        "key": normal(1, shape, spec.dtype),
-        "value": normal(2, shape, spec.dtype),
+        "key": key,
+        "value": key[..., : rows.value_dim] if rows.latent else normal(2, shape, spec.dtype),
         "slot_mapping": slots[np.arange(slots.shape[1]) < lengths[:, None]],
         "query_start_loc": np.cumsum([0, *(queries for queries, _ in requests)], dtype=np.int32),
         "seq_lens": lengths,
@@ -73,16 +86,44 @@ def _batch(
 
 
 def _caches(spec: Spec, batch: dict[str, Any]) -> dict[str, Array]:
-    stored = format_of(spec)
-    shape = batch["blocks"], batch["num_heads_kv"], batch["block_size"]
-    row = stored.row_length(spec["head_dim"])
-    return {name: zeros((*shape, row), stored.storage) for name in _CACHES}
+    rows, shape = rows_of(spec), (batch["blocks"], batch["num_heads_kv"], batch["block_size"])
+    lengths = zip(_CACHES, rows.lengths, strict=True)
+    return {
+        name: zeros((*shape, length), rows.format.storage) for name, length in lengths if length
+    }
 
 
 def _kv_cache(tecore: Any, spec: Spec, batch: dict[str, Any]) -> Any:
-    shape = batch["blocks"], batch["num_heads_kv"], spec["head_dim"], batch["block_size"]
-    options = {"kv_dtype": format_of(spec).name, "deterministic": spec.choice("order") == "fixed"}
-    return tecore.KVCache(*shape, spec.dtype, **options)
+    rows = rows_of(spec)
+    return tecore.KVCache(
+        *(batch["blocks"], batch["num_heads_kv"], rows.key_dim, batch["block_size"], spec.dtype),
+        kv_dtype=rows.format.name,
+        deterministic=spec.choice("order") == "fixed",
+        value_dim=rows.value_dim,
+        latent=rows.latent,
+    )
+
+
+def _written(spec: Spec, batch: dict[str, Any]) -> tuple[Any, ...]:
+    """The arguments of `KVCache.write`."""
+    return batch["key"], None if rows_of(spec).latent else batch["value"], batch["slot_mapping"]
+
+
+def _held(spec: Spec, key: Array, value: Array) -> tuple[Array, Array]:
+    """Keys and values as the cache rounds them."""
+    rows = rows_of(spec)
+    return rows.decoded(rows.encoded_keys(key), rows.format.encoded(value))
+
+
+def _verify_latent(spec: Spec, batch: dict[str, Any], cache: Array, keys: Array) -> None:
+    rows, (block, position) = rows_of(spec), np.divmod(batch["slot_mapping"], batch["block_size"])
+    actual, _ = rows.decoded(cache[block, :, position], cache)
+    expected, _ = _held(spec, keys, keys)
+    if rows.format.integer:  # a few levels may be rounded the other way
+        step = np.abs(expected).max(axis=-1, keepdims=True) / 127
+    else:
+        step = ulp(expected, rows.format.fp8 or rows.format.storage) + _ROTARY_ERROR
+    require(np.abs(actual - expected) <= step, "cache contents", got=actual, expected=expected)
 
 
 def _verify_cache(
@@ -90,26 +131,30 @@ def _verify_cache(
 ) -> None:
     """The order inside a slab is the target's own, so its contents are compared as a set. Unless
     they are `exact`, they may be rounded the other way."""
-    stored, dim = format_of(spec), spec["head_dim"]
+    if rows_of(spec).latent:
+        _verify_latent(spec, batch, cache, rows)
+        return
+    stored, dim = format_of(spec), rows.shape[-1]
     block, position = np.divmod(batch["slot_mapping"], batch["block_size"])
     for index in some(len(cache), 4):
         for head, slab in enumerate(cache[index]):
-            given = stored.encoded(rows[block == index, head])
-            unused = np.zeros((len(slab) - len(given)) * dim)
+            given, wanted_scales = np.split(stored.encoded(rows[block == index, head]), [dim], 1)
+            codes, scales = np.split(slab.ravel(), [len(slab) * dim])
+            unused, unit = np.zeros((len(slab) - len(given)) * dim), 1.0
             if stored.own_scales:
-                levels, scales = np.split(slab.ravel(), [len(slab) * dim])
                 found = scales.view(np.float32)[position[block == index]]
-                wanted = given[:, dim:].copy().view(np.float32).ravel()
+                wanted = wanted_scales.copy().view(np.float32).ravel()
                 require(np.isclose(found, wanted, 1e-5, 0), "scales", got=found, expected=wanted)
-                # An instruction may take them unsigned.
-                forms = given[:, :dim], given[:, :dim] ^ np.int8(-128)
-                options = [np.sort(np.append(each, unused)) for each in forms]
-                actual, step = np.sort(levels), np.ones(1)
+                unit = wanted.min()
+            if stored.integer:  # an instruction may take the levels unsigned
+                options = [np.sort(np.append(each, unused)) for each in (given, given ^ -128)]
+                actual, step = np.sort(codes), np.ones(1)
                 expected = min(options, key=lambda each: np.abs(each - actual).max())
             else:
-                actual = np.sort(stored.decoded(slab), axis=None)
-                expected = np.sort(np.append(stored.decoded(given), unused))
-                step = (ulp(expected, stored.fp8 or stored.storage) + _ROTARY_ERROR) * (not exact)
+                kind = stored.fp8 or stored.storage
+                actual = np.sort(wide(codes.view(kind)))
+                expected = np.sort(np.append(wide(given.view(kind)), unused))
+                step = (ulp(expected, kind) + _ROTARY_ERROR / unit) * (not exact)
             good = np.abs(actual - expected) <= step
             require(good, "cache contents", got=actual, expected=expected)
 
@@ -126,21 +171,49 @@ def _write_sample(
     caches, key, value = _caches(spec, batch), batch["key"], batch["value"]
 
     def verify(*got: Array) -> None:
-        for cache, rows in zip(got, (key, value), strict=True):
+        for cache, rows in zip(got, (key, value), strict=False):
             _verify_cache(spec, batch, cache, rows, exact=True)
 
     def public(tecore: Any, _: str) -> Callable[[], Any]:
         cache = _kv_cache(tecore, spec, batch)
-        cache.key_cache, cache.value_cache = caches.values()
-        return partial(cache.write, key, value, batch["slot_mapping"])
+        vars(cache).update(caches)
+        return partial(cache.write, *_written(spec, batch))
 
-    title, traffic = "x".join(map(str, key.shape)), 2 * key.nbytes + 2 * _stored_bytes(spec, key)
-    return Sample(title, {**batch, **caches}, _CACHES, verify, public, traffic=traffic)
+    title, traffic = "x".join(map(str, key.shape)), key.nbytes + value.nbytes
+    traffic += len(key) * _token_bytes(spec, batch)
+    return Sample(title, {**batch, **caches}, list(caches), verify, public, traffic=traffic)
 
 
-def _stored_bytes(spec: Spec, rows: Array) -> int:
-    stored, dim = format_of(spec), spec["head_dim"]
-    return rows.size // dim * stored.row_length(dim) * np.dtype(stored.storage).itemsize
+def _token_bytes(spec: Spec, batch: dict[str, Any]) -> int:
+    rows = rows_of(spec)
+    return batch["num_heads_kv"] * sum(rows.lengths) * np.dtype(rows.format.storage).itemsize
+
+
+def _angles(tokens: int, dim: int) -> Array:
+    return np.outer(np.arange(tokens), np.geomspace(1, 1e-4, dim // 2))
+
+
+def _rotary_arguments(tokens: int, dim: int) -> dict[str, Any]:
+    angles = _angles(tokens, dim)
+    cos_sin = np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
+    return {"positions": np.arange(tokens), "cos_sin": cos_sin, "neox": 1, "epsilon": _EPSILON}
+
+
+def _normed(rows: Array, weight: Any) -> Array:
+    x = wide(rows)
+    if weight is None:
+        return x
+    return x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + _EPSILON) * weight
+
+
+def _turned(rows: Array) -> Array:
+    real, imaginary = np.split(wide(rows), 2, axis=-1)
+    pairs = (real + 1j * imaginary) * np.exp(1j * _angles(len(rows), rows.shape[-1]))[:, None]
+    return np.concatenate([pairs.real, pairs.imag], axis=-1)
+
+
+def _check_query(got: Array, expected: Array) -> None:
+    rounded_once(expected, np.full(1, _ROTARY_ERROR), got.dtype).check(got, "query")
 
 
 def _qkv_sample(
@@ -151,30 +224,40 @@ def _qkv_sample(
     block_size: int = 128,
     normed: bool = False,
 ) -> Sample:
+    if spec.choice("latent"):
+        return _latent_sample(spec, tokens, heads, block_size)
     batch, dim = _batch(spec, [(tokens, tokens)], heads, kv_heads, block_size), spec["head_dim"]
-    parts = normal(0, (tokens, heads, dim), spec.dtype), batch["key"], batch["value"]
+    parts = [normal(0, (tokens, heads, dim), spec.dtype), batch["key"]]
+    parts += [] if spec.choice("value_source") else [batch["value"]]
     weights = [normal(seed, (dim,), np.float32) if normed else None for seed in (3, 4)]
-    angles = np.outer(np.arange(tokens), np.geomspace(1, 1e-4, dim // 2))
-    arguments = {**batch, **_caches(spec, batch), "qkv": copy(np.hstack(parts)), "neox": 1}
-    arguments |= {"positions": np.arange(tokens), "epsilon": 1e-6}
-    arguments |= {"cos_sin": np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)}
-    arguments |= {"query_norm": weights[0], "key_norm": weights[1]}
-
-    def turned(rows: Array, weight: Array | None) -> Array:
-        x = wide(rows)
-        if weight is not None:
-            x = x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + 1e-6) * weight
-        pairs = (x[..., : dim // 2] + 1j * x[..., dim // 2 :]) * np.exp(1j * angles)[:, None]
-        return np.concatenate([pairs.real, pairs.imag], axis=-1)
+    arguments = {**batch, **_caches(spec, batch), **_rotary_arguments(tokens, dim)}
+    arguments |= {"qkv": copy(np.hstack(parts)), "query_norm": weights[0], "key_norm": weights[1]}
 
     def verify(qkv: Array, key_cache: Array, value_cache: Array) -> None:
-        query, key = map(turned, parts, weights)
-        rounded_once(query, np.full(1, _ROTARY_ERROR), qkv.dtype).check(qkv[:, :heads], "query")
-        reference.check_equal(qkv[:, -parts[2].shape[1] :], parts[2], "value")
+        query, key = map(_turned, map(_normed, parts, weights))
+        value = _normed(parts[-1], 1.0) if spec.choice("value_norm") else parts[-1]
+        _check_query(qkv[:, :heads], query)
+        reference.check_equal(qkv[:, heads:], np.hstack(parts[1:]), "keys and values")
         _verify_cache(spec, batch, key_cache, key, exact=False)
-        _verify_cache(spec, batch, value_cache, parts[2], exact=True)
+        _verify_cache(spec, batch, value_cache, value, exact=value is parts[-1])
 
     return Sample("x".join(map(str, arguments["qkv"].shape)), arguments, ["qkv", *_CACHES], verify)
+
+
+def _latent_sample(spec: Spec, tokens: int, heads: int, block_size: int) -> Sample:
+    batch, rows = _batch(spec, [(tokens, tokens)], heads, 1, block_size), rows_of(spec)
+    query, cut = normal(0, (tokens, heads, rows.key_dim), spec.dtype), rows.value_dim
+    arguments = {**batch, **_caches(spec, batch), **_rotary_arguments(tokens, rows.key_dim - cut)}
+    arguments |= {"query": copy(query), "latent": batch["key"], "norm": normal(3, (cut,), "f4")}
+
+    def expected(x: Array, weight: Array | None) -> Array:
+        return np.concatenate([_normed(x[..., :cut], weight), _turned(x[..., cut:])], axis=-1)
+
+    def verify(got: Array, cache: Array) -> None:
+        _check_query(got, expected(query, None))
+        _verify_latent(spec, batch, cache, expected(batch["key"], arguments["norm"]))
+
+    return Sample("x".join(map(str, query.shape)), arguments, ["query", "key_cache"], verify)
 
 
 def _copy_sample(spec: Spec, tokens: int) -> Sample:
@@ -209,7 +292,7 @@ def _attention_sample(
     batch = _batch(spec, requests, heads, kv_heads, block_size)
     key, value, starts = batch["key"], batch["value"], batch["query_start_loc"]
     query = normal(0, (int(starts[-1]), heads, dim), spec.dtype)
-    out = blank(query.shape, spec.dtype)
+    out = blank((len(query), heads, value.shape[-1]), spec.dtype)
     slopes = np.geomspace(0.25, 2**-8, heads, dtype=np.float32) if biased else None
     sinks = normal(3, (heads,), np.float32) if biased else None
     features: dict[str, Any] = {"softcap": softcap, "alibi_slopes": slopes, "sinks": sinks}
@@ -221,16 +304,16 @@ def _attention_sample(
         for index in some(len(requests), 4):
             (queries, keys), mine = requests[index], slice(starts[index], starts[index + 1])
             cached, rows = slice(ends[index] - keys, ends[index]), some(queries)
-            held = (stored.decoded(stored.encoded(each[cached])) for each in (key, value))
+            held = _held(spec, key[cached], value[cached])
             expected = reference.attention(query[mine], *held, window=window, rows=rows, **features)
-            if stored.own_scales:
+            if stored.integer:
                 slack = _INTEGER_QUERY_ERROR * np.linalg.norm(expected.value, axis=-1)
                 expected = replace(expected, bound=expected.bound + slack)
             expected.check(got[mine][rows])
 
     def public(tecore: Any, _: str) -> Callable[[], Any]:
         cache = _kv_cache(tecore, spec, batch)
-        cache.write(key, value, batch["slot_mapping"])
+        cache.write(*_written(spec, batch))
         plan = cache.plan(heads, starts, batch["seq_lens"], batch["block_table"], window=window)
         return partial(cache.attend, query, plan, out=out, **features)
 
@@ -245,8 +328,8 @@ def _attention_sample(
     ]
     seen = sum(int(np.minimum(np.arange(k - q, k) + 1, window or k).sum()) for q, k in requests)
     read = sum(min(k, q - 1 + (window or k)) for q, k in requests)
-    traffic = 2 * (query.nbytes + read * _stored_bytes(spec, key[0]))
-    flops = 4 * seen * heads * dim
+    traffic = query.nbytes + out.nbytes + read * _token_bytes(spec, batch)
+    flops = 2 * seen * heads * (dim + value.shape[-1])
     return Sample(title, arguments, ["output"], verify, public, steps, flops=flops, traffic=traffic)
 
 
@@ -259,11 +342,20 @@ def _uses(model: Any) -> list[Use]:
 
 
 def family(spec: Spec) -> list[Spec]:
-    """Every kernel of the cache that `spec` works on."""
-    check_head_dim(spec["head_dim"])
+    """Every kernel of the cache that `spec` works on. Those of its variants that are not the
+    cache's own go to the one kernel that they shape."""
+    rows = rows_of(spec)
     if spec.choice("kv") == spec.dtype:
         spec = spec.varied(kv="")
-    return [Spec(op.name, op.dtype) if op.dtype else spec.of_op(op.name) for op in OPS]
+    own = spec.varied(value_norm="", value_source="")
+    equal = rows.lengths[0] == rows.lengths[1]
+    return [
+        own.of_op("cache_write"),
+        *[spec.of_op("qkv_write")] * (equal or rows.latent),
+        Spec("cache_copy", "uint8").varied(sizes="" if equal else "unequal"),
+        own.of_op("attention_plan"),
+        own.of_op("attention"),
+    ]
 
 
 _REQUESTS = (1, 1500), (70, 70), (5, 133), (1, 1)
@@ -272,7 +364,7 @@ _paged = partial(
     Op,
     space="attention.space:SPACE",
     sizes={"head_dim": 128},
-    variants={"kv": ("", *KV_FORMATS), "order": ("", "fixed")},
+    variants={"kv": ("", *KV_FORMATS), "order": ("", "fixed"), "values": [""], "latent": [""]},
     helpers=family,
     record="attention",
 )

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 FLOAT_DTYPES = ("bfloat16", "float16", "float32")
 
 
-MAX_HEAD_DIM = 512
+MAX_HEAD_DIM = 1024
 MAX_BLOCK_SIZE = 8192
 MAX_FEATURES = 1 << 22  # N and K of a matmul
 MAX_INT8_DEPTH = (1 << 17) - 1  # beyond it, K products of -128 * -128 overflow int32

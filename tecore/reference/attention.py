@@ -26,7 +26,7 @@ def attention(
     sinks: Array | None = None,
     rows: Array | None = None,
 ) -> Expected:
-    """query is [Lq,Hq,D]; key and value are [L,Hkv,D]. `rows` picks the queries to compute."""
+    """query is [Lq,Hq,D]; key is [L,Hkv,D], value [L,Hkv,Dv]. `rows` picks queries to compute."""
     queries, heads, dim = query.shape
     keys, kv_heads, _ = key.shape
     rows = np.arange(queries) if rows is None else rows
@@ -36,7 +36,7 @@ def attention(
     if window is not None:
         seen &= np.abs(ahead) < window
 
-    out = np.zeros((len(rows), heads, dim))
+    out = np.zeros((len(rows), heads, value.shape[-1]))
     bound = np.zeros((len(rows), heads))
     group = heads // kv_heads
     for kv_head in range(kv_heads):

@@ -301,7 +301,7 @@ def test_attention_ops():
         num_req=[3, -1, "two"],
         num_heads_q=[3, 0, -4],
         num_heads_kv=[3, 0],
-        head_dim=[0, 60, 520],
+        head_dim=[0, 60, 1032],
         seq_lens=WRONG_LENGTHS,
         dtype=[I8, "float64"],
         query_start_loc=WRONG_STARTS,
@@ -370,7 +370,7 @@ def test_kv_cache():
         good,
         num_blocks=[-1, 2.5, 2**31 - 1, 2**62],
         num_kv_heads=[0, -2],
-        head_dim=[0, 60, 520],
+        head_dim=[0, 60, 1032],
         block_size=[0, 8, 24],
         dtype=["int8", "bfloat", np.float64],
     )

@@ -35,6 +35,7 @@ RECORDED = {
     "cpu_attention_with_kv_cache": "query key_cache value_cache output query_start_loc seq_lens "
     "scale causal alibi_slopes sliding_window_size block_table softcap scheduler_metadata s_aux "
     f"dynamic_causal {SCALES}",
+    "mla_decode_kvcache": "out query kv_cache scale block_tables seq_lens",
     "prepack_moe_weight": "weight packed_weight isa",
     "cpu_fused_moe": "output input w13 w2 w13_bias w2_bias topk_weights topk_id skip_weighted act "
     "isa",

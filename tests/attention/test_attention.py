@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from masking import check_masked_rows
 from support import (
     BF16,
     DIRECT_LAYOUTS,
@@ -172,6 +173,26 @@ def test_nan_in_one_query_stays_in_its_row(dim, dtype):
     assert np.isnan(batch.run().astype(F32)).sum() == 2 * dim
 
 
+@each_kernel
+@pytest.mark.parametrize("window", [None, 21])
+@pytest.mark.parametrize("count", [1, 16])
+def test_a_masked_key_or_value_reaches_no_row(dim, dtype, window, count):
+    requests = [(70, 100), (3, 700)]
+    batch = PagedBatch(Arena(0, DIRECT_LAYOUTS), requests, (3, 1), dim, dtype, 32, window=window)
+    with threads(count):
+        check_masked_rows(batch, lambda: batch.attend(batch.caches(), batch.plan()), False)
+
+
+@each_dtype
+def test_an_infinite_value_stays_in_its_channel(dim, dtype, rng):
+    query, key, value = normal(rng, (3, 40, 1, dim), dtype)
+    value[20, 0, 3], value[30, 0, 5] = np.inf, np.nan
+    out = tecore.attention(query, key, value)[:, 0].astype(F32)
+    assert (out[20:, 3] == np.inf).all()
+    assert np.isnan(out[30:, 5]).all()
+    assert np.isfinite(out).sum() == out.size - 30
+
+
 @each_dtype
 def test_extreme_logits(dim, dtype):
     batch = PagedBatch(Arena(0, DIRECT_LAYOUTS), [*MIXED, (1, 1100)], (2, 1), dim, dtype)
@@ -245,7 +266,7 @@ def test_generation_step_by_step_on_slices_of_one_array(dim, dtype, rng):
 
 @pytest.mark.large
 @pytest.mark.parametrize(
-    ("dim", "dtype"), [(80, BF16), (112, BF16), (256, F16), (512, BF16), (512, F32)], ids=str
+    ("dim", "dtype"), [(80, BF16), (112, BF16), (256, F16), (512, BF16), (1024, F32)], ids=str
 )
 def test_other_head_sizes(dim, dtype):
     PagedBatch(Arena(dim), [*MIXED, (70, 600)], (4, 2), dim, dtype).run()

@@ -1,4 +1,4 @@
-"""8-bit caches, and the deterministic order. Other targets run this file too."""
+"""8-bit and scaled caches, and the deterministic order. Other targets run this file too."""
 
 import itertools
 import os
@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from masking import check_masked_rows
 from support import (
     BF16,
     F32,
@@ -24,6 +25,7 @@ from support import (
 
 import tecore
 from tecore import ops, reference
+from tecore.formats.kv import KV_FORMATS
 
 # Each costs three compiles. Head sizes of 8 times an odd number leave every panel narrow.
 ALL_CACHES = {
@@ -31,10 +33,12 @@ ALL_CACHES = {
     "int8-f32": ("int8", F32, 40),
     "e4m3-bf16": ("fp8_e4m3", BF16, 40),
     "e5m2-bf16": ("fp8_e5m2", BF16, 96),
+    "scaled16-f32": ("scaled16", F32, 40),
 }
 CHOSEN = os.environ.get("TECORE_TEST_CACHES", " ".join(ALL_CACHES)).split()
 FP8 = {"fp8_e4m3": ml_dtypes.float8_e4m3fn, "fp8_e5m2": ml_dtypes.float8_e5m2}
-ERROR = {"int8": 0.02, "fp8_e4m3": 0.05, "fp8_e5m2": 0.1}  # of the norm, on normal inputs
+# Of the norm, on normal inputs.
+ERROR = {"int8": 0.02, "fp8_e4m3": 0.05, "fp8_e5m2": 0.1, "scaled16": 4e-4}
 
 
 def each(prefix=""):
@@ -84,7 +88,7 @@ def check(batch, cache, out, **features):
     """Against attention over what the cache holds. The rest is the rounding of integer queries."""
     key, value = (np.zeros(batch.key.shape, F32) for _ in range(2))
     key[batch.written], value[batch.written] = cache._read(batch.written, "float32")
-    slack = 0 if cache.kv_dtype in FP8 else 3e-4 if batch.dtype == F32 else 0.02
+    slack = 0 if cache.kv_dtype != "int8" else 3e-4 if batch.dtype == F32 else 0.02
     for rows, expected in exact(batch, key, value, **features):
         expected.bound[...] += slack * np.linalg.norm(expected.value, axis=-1)
         expected.check(out[rows])
@@ -155,6 +159,42 @@ def test_nan_is_kept_and_zero_rows_are_exact(kv, dtype, dim):
     assert np.isnan(out).any(axis=-1).tolist() == [True, True, True, False, False]
     assert not out[3].any()
     assert relative_error(out[4], batch.value[batch.slots[4], 0].astype(F32).mean(0)) < ERROR[kv]
+
+
+@each()
+@pytest.mark.parametrize("window", [None, 21])
+def test_a_masked_key_or_value_reaches_no_row(kv, dtype, dim, window):
+    batch = PagedBatch(Arena(), [(70, 600), (3, 45)], (3, 1), dim, dtype, window=window)
+    check_masked_rows(batch, lambda: attend(batch, filled(batch, kv)), is_deterministic(kv))
+
+
+@each("scaled16")
+@given(seeds, st.sampled_from([0, 15, 24, 40, 58, 100]), st.sampled_from([1, 30]))
+def test_scaled16_takes_channels_of_any_size(kv, dtype, dim, seed, power, queries):
+    batch = PagedBatch(Arena(seed), [(queries, 150)], (2, 1), dim, dtype)
+    ((_, expected),) = exact(batch, batch.key, batch.value)
+    rng = batch.arena.rng
+    powers = power * rng.choice([-1, 1], (2, 1)) * (rng.random((2, dim)) < rng.choice([0.1, 0.9]))
+    key_gain, value_gain = np.exp2(powers).astype(F32)
+    batch.query, batch.key = batch.query / key_gain, batch.key * key_gain
+    batch.value = batch.value * value_gain
+    cache = filled(batch, kv)
+    lost_bits = (power > 15) + (power > 48) + (power > 112)
+    assert relative_error(attend(batch, cache) / value_gain, expected.value) < 4e-4 * 2**lost_bits
+
+
+@each("scaled16")
+def test_scaled16_stores_what_its_format_says(kv, dtype, dim, rng):
+    spread = np.linspace(0, 125, 48)[:, None, None]
+    powers = np.clip(rng.uniform(-spread, spread, (2, 48, 1, dim)) + rng.normal(0, 40), -140, 125)
+    rows = (normal(rng, powers.shape, F32).clip(-2, 2) * np.exp2(powers)).astype(F32)
+    rows[0, 3], rows[0, 4, 0, :5], rows[1, 5, 0, 1] = 0, 0, np.inf
+    cache = new_cache(kv, dtype, dim, 3)
+    cache.write(*rows, np.arange(48))
+    stored = np.stack(list(cache._stored_rows(np.arange(48)).values()))
+    reference.check_equal(stored, KV_FORMATS[kv].encoded(rows).view(np.uint8))
+    rows[1, 5] = np.nan
+    np.testing.assert_allclose(cache._read(np.arange(48)), rows, rtol=2**-8, atol=2**-126)
 
 
 @each("e")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import BF16, F16, F32, Arena, PagedBatch, normal, rope_table, seeds, sizes
+from support import BF16, F16, F32, Arena, PagedBatch, normal, rope_table, seeds, sizes, threads
 
 import tecore
 from tecore import reference
@@ -63,6 +63,58 @@ def test_write_qkv(seed, tokens, rot_dim, neox, normed):
     expected[0, slots[kept]] = turned(given_qkv[:, 3:5], key_norm, table[positions], neox)[kept]
     expected[1, slots[kept]] = given_qkv[kept, 5:]
     np.testing.assert_allclose(cache._read(np.arange(128)), expected, rtol=2**-11, atol=4e-6)
+
+
+def test_write_qkv_without_rotary_and_with_values_from_the_keys(rng):
+    cache, given_qk = decoder_cache(), normal(rng, (21, 5, DIM), F32)
+    qk, weight, no_angles = given_qk.copy(), normal(rng, DIM, F32), np.zeros((21, 0))
+    options = {"value_norm": True, "keys_as_values": True, "key_norm": weight, "epsilon": 1e-3}
+    cache.write_qkv(qk, np.arange(21), **options)
+    reference.check_equal(qk, given_qk)
+    expected = [turned(given_qk[:, 3:], each, no_angles, True) for each in (weight, 1.0)]
+    np.testing.assert_allclose(cache._read(np.arange(21)), expected, rtol=2**-11, atol=4e-6)
+
+
+@pytest.mark.parametrize("count", [1, 7])
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_few_tokens_share_their_heads_and_queries_turn_alone(tokens, count, rng):
+    cache, given_qkv = decoder_cache(), normal(rng, (tokens, 104, DIM), F32)
+    table, positions, weight = rope_table(9, DIM, F32), np.arange(tokens) + 5, normal(rng, DIM, F32)
+    qkv, alone = given_qkv.copy(), given_qkv[:, :100].copy()
+    with threads(count):
+        cache.rotate_queries(alone, positions, table, query_norm=weight, epsilon=1e-3)
+        assert not cache.key_cache.any()
+        cache.write_qkv(qkv, positions, positions, table, query_norm=weight, epsilon=1e-3)
+    query = turned(given_qkv[:, :100], weight, table[positions], True)
+    np.testing.assert_allclose(alone, query, rtol=1e-6, atol=4e-6)
+    reference.check_equal(qkv[:, :100], alone)
+    expected = turned(given_qkv[:, 100:102], None, table[positions], True), given_qkv[:, 102:]
+    np.testing.assert_allclose(cache._read(positions), expected, rtol=2**-11, atol=4e-6)
+
+
+def test_float16_refuses_what_would_overflow_before_writing():
+    cache, qkv, slots = decoder_cache(), np.ones((3, 6, DIM), F32), np.arange(3)
+    qkv[1, 3] = 5e4  # only once it is rotated
+    with pytest.raises(ValueError, match=r"token 1 .* overflows a float16 cache"):
+        cache.write_qkv(qkv, slots, slots, rope_table(3, DIM, F32))
+    qkv[2, 5, 7] = -65520
+    with pytest.raises(ValueError, match=r"token 2 .* overflows a float16 cache"):
+        cache.write(qkv[:, 2:4], qkv[:, 4:], slots)
+    assert (qkv[:, :2] == 1).all()
+    assert not cache.key_cache.any()
+    qkv[2, 5, 7:10] = 65519, np.inf, np.nan
+    cache.write(qkv[:, 2:4], qkv[:, 4:], slots)
+    reference.check_equal(cache._read(slots)[1][2, 1, 7:10], np.float32([65504, np.inf, np.nan]))
+
+
+def test_stored_rows_move_between_caches(rng):
+    first, second, rows = decoder_cache(), decoder_cache(1, 32), normal(rng, (2, 9, 2, DIM), F32)
+    first.write(*rows, np.arange(9) + 12)
+    stored = first._stored_rows(np.arange(9) + 12)
+    second._store_rows(np.arange(9), stored)
+    reference.check_equal(np.stack(second._read(np.arange(9), "float16")), rows.astype(F16))
+    with pytest.raises(ValueError, match="keys do not fit"):
+        second._store_rows(np.arange(8), stored)
 
 
 def test_write_qkv_refuses_before_writing():

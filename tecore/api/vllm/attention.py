@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from tecore.api import dispatch
 from tecore.api.paged import PagedKernels, integer, specs, split_sinks
 from tecore.api.vllm.keywords import also_named
@@ -13,7 +15,9 @@ from tecore.runtime.arrays import Array
 _ISA_WORDS = ("auto", "amx", "vec", "vec16", "neon", "vxe", "vsx", "rvv")
 KV_WORDS = ("auto", "fp8", "fp8_e4m3", "fp8_e5m2")
 _NAMES = {"s_aux_bfloat16": "s_aux"}
+_MLA_NAMES = {"key_cache": "kv_cache", "output": "out", "block_table": "block_tables"}
 
+_latent_kernels: dict[tuple[str, int, int], PagedKernels] = dispatch.memo()
 _by_array: dict[Any, PagedKernels] = dispatch.memo()
 
 
@@ -188,3 +192,31 @@ def cpu_attention_with_kv_cache(
     batch = query_start_loc, seq_lens, block_table, causal, dynamic_causal, sliding_window_size
     features = scale, softcap, alibi_slopes, *split_sinks(s_aux), *scales
     kernels.attend(query, key_cache, value_cache, output, plan, *batch, *features)
+
+
+def mla_decode_kvcache(
+    out: Array, query: Array, kv_cache: Array, scale: float, block_tables: Array, seq_lens: Array
+) -> None:
+    """Latent attention for one query of each request. kv_cache is [blocks, block_size, head_dim]
+    in plain order, and a value is as many of a row's first channels as `out` has."""
+    given = {"query": query, "kv_cache": kv_cache, "out": out}
+    shapes = {name: arrays.shape_of(array, name) for name, array in given.items()}
+    for name, shape in shapes.items():
+        if len(shape) != 3:
+            raise ValueError(f"{name} has shape {shape}; wanted 3 dimensions")
+    (requests, heads, head_dim), value_dim = shapes["query"], shapes["out"][-1]
+    if (found := arrays.shape_of(seq_lens, "seq_lens")[0]) != requests:
+        raise ValueError(f"seq_lens has {found} entries; wanted the {requests} of query")
+    dtype = arrays.float_dtype(arrays.dtype_of(query, "query"), "query")
+    if (key := (dtype, head_dim, value_dim)) not in _latent_kernels:
+        try:
+            family = specs(dtype, head_dim, value_dim=value_dim, latent=True)
+        except ValueError as error:
+            raise ValueError(f"query is {shapes['query']}, out {shapes['out']}: {error}") from None
+        _latent_kernels[key] = PagedKernels(family, _MLA_NAMES)
+    kernels, starts = _latent_kernels[key], np.arange(requests + 1, dtype=np.int32)
+    mask = True, None, -1
+    plan = kernels.plan(starts, seq_lens, None, *mask, heads, 1, 0, 0, True)
+    one_head = arrays.as_numpy(kv_cache, "kv_cache")[:, None]
+    features = scale, 0.0, None, None, None
+    kernels.attend(query, one_head, out, plan, starts, seq_lens, block_tables, *mask, *features)
