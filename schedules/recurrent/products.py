@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from tecore import intrinsics, ir
 from tecore.catalog.recurrent_ops import PANEL
@@ -50,6 +51,13 @@ def _pieces(length: int, size: int) -> Iterator[tuple[Expr, int]]:
             yield start, size
     if whole < length:
         yield whole, length - whole
+
+
+class Upcoming(NamedTuple):
+    """The next state to be read. Memory should be kept busy, so both passes over S fetch it."""
+
+    address: Expr  # or 0 for none
+    is_halved: Expr  # whether a fold follows, which fetches its second half
 
 
 class Products:
@@ -101,18 +109,16 @@ class Products:
         keys: Pointer,
         tokens: Expr,
         results: Pointer,
-        upcoming: Expr,
+        upcoming: Upcoming,
     ) -> None:
-        """Each of `count` rows times S, and then times the keys of `tokens` tokens.
-
-        Meanwhile the state at the address `upcoming` is fetched, unless that is 0.
-        """
+        """Each of `count` rows times S, and then times the keys of `tokens` tokens."""
         context, key_dim = self._context, self._key_dim
         tile_shape = context.knob("tile_rows"), context.knob("tile_columns")
         shapes, unroll = TileRows(self._kernel, *tile_shape), context.knob("unroll")
         level = context.knob("prefetch_level")
         with shapes.each(count, shapes.count(count)) as (turn, top, height):
-            stride = ir.let(ir.select((turn == 0) & (upcoming != 0), CACHE_LINE, 0))
+            stride = ir.select(upcoming.is_halved, CACHE_LINE // 2, CACHE_LINE)
+            stride = ir.let(ir.select((turn == 0) & (upcoming.address != 0), stride, 0))
             for shape in shapes.dispatch(height, "read"):
                 first = (rows + top * key_dim).fixed()
                 a = [first + row * key_dim for row in range(shape.rows)]
@@ -131,7 +137,7 @@ class Products:
                     tile.store(rows_of(place + left, self.result_stride))
 
                 for left, width in _pieces(self.columns, shape.columns):
-                    ahead = [ir.let(upcoming + 4 * key_dim * left)]
+                    ahead = [ir.let(upcoming.address + 4 * key_dim * left * stride // CACHE_LINE)]
                     prefetch = Prefetch(ahead, 4 * width, stride, 4 - level) if level else None
                     b = self._operand(self._in_state(state, 0, left), width, PANEL)
                     multiply(b, left, prefetch)
@@ -149,6 +155,14 @@ class Products:
             tile.accumulate([coefficients], b, tokens, 1)
             tile.store(at)
 
+    def _fetch_second_half(self, upcoming: Expr, start: Expr, count: int) -> None:
+        """Two bytes of it for each of `count` elements of S from `start`."""
+        if level := self._context.knob("prefetch_level"):
+            with ir.when(upcoming != 0):
+                half = Pointer(upcoming, "int16") + self.columns * self._key_dim
+                for line in range(0, count, CACHE_LINE // 2):
+                    half.prefetch(start + line, 4 - level)
+
     def fold(
         self,
         source: Pointer,
@@ -157,14 +171,17 @@ class Products:
         updates: Pointer,
         tokens: Expr,
         target: Pointer,
+        upcoming: Expr,
     ) -> None:
-        """target = shrink source + keys updates."""
+        """target = shrink source + keys updates. `upcoming` is the address of an `Upcoming`."""
         context, lanes = self._context, self._instruction.columns
         unroll = context.knob("unroll")
         unrolled = ir.let(tokens // unroll * unroll)
         with ir.outlined("fold"):
             for left, width in _pieces(self.columns, context.knob("tile_columns")):
                 for top, height in _pieces(self._key_dim, context.knob("tile_rows")):
+                    done = left * self._key_dim + top * width
+                    self._fetch_second_half(upcoming, done, height * width)
                     tile = Tile(self._instruction, height, width)
                     tile.load(self._in_state(source, top, left))
                     for row in range(height):

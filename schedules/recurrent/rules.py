@@ -83,7 +83,7 @@ class _Mamba2(Scan):
         self.compute(self.value_dim, target, lambda x: maths.scaled(x, token.factor), token.value)
 
     def finish(self, token: Token, read: Pointer) -> None:
-        skip = self.call.skip.data[self.head]
+        skip = self.call.skip.data[self.item.head]
 
         def result(schedule: RowSchedule) -> te.Tensor:
             return maths.combined(schedule.input(token.value), skip, schedule.input(read), 1.0)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from tvm import te, tirx
@@ -26,7 +27,7 @@ from tecore.ir.views import View
 from tecore.schedules.context import Context
 from tecore.schedules.recurrent import batch
 from tecore.schedules.recurrent.batch import BatchEntry
-from tecore.schedules.recurrent.products import Products
+from tecore.schedules.recurrent.products import Products, Upcoming
 from tecore.schedules.rowwise.sweeps import RowSchedule
 
 CHUNK = 16  # tokens. The work within a chunk grows with its square
@@ -39,7 +40,22 @@ class Entries(NamedTuple):
     keys: Pointer
     updates: Pointer
     decays: Pointer
-    update_stride: int
+    strides: tuple[int, int]  # from one token's key to the next, and from its update
+
+    def at(self, token: Expr) -> Entries:
+        """Those from this token on."""
+        places = zip(self[:3], (*self.strides, 1), strict=True)
+        keys, updates, decays = ((start + token * stride).fixed() for start, stride in places)
+        return Entries(keys, updates, decays, self.strides)
+
+
+class Item(NamedTuple):
+    """One head of one request."""
+
+    request: BatchEntry
+    head: Expr
+    key_head: Expr
+    writes_keys: Expr  # to the journal, for all the heads that share them
 
 
 class Token(NamedTuple):
@@ -117,12 +133,11 @@ class Scan(ABC):
                 # Spare lanes are computed too. They should hold no denormal, and padding zeros.
                 for name in "rows", "updates", "steps", "factors", "remaining", "results":
                     self.memory[name].clear(wanted[name])
-                memory = self.memory
-                self.window = Entries(
-                    memory["rows"], memory["updates"], memory["decays"], self.products.columns
-                )
-                with ir.loop(task, items, tasks) as item:
-                    self._walk(item, self._state_address(item + tasks, items))
+                rows, updates, decays = (self.memory[x] for x in ("rows", "updates", "decays"))
+                self.window = Entries(rows, updates, decays, (self.key_dim, self.products.columns))
+                with ir.loop(task, items, tasks) as number:
+                    following = ir.select(number + tasks < items, number + tasks, number)
+                    self._walk(self._item(number), self._item(ir.let(following)))
 
     @property
     def _state_floats(self) -> int:
@@ -148,69 +163,68 @@ class Scan(ABC):
         self.group = ir.let(heads // tirx.max(key_heads, 1))
         message = "value has {} heads; wanted a multiple of key's {}"
         call.require(self.group * key_heads == heads, message, heads, key_heads)
+        self._journal_parts = journal_parts(heads, key_heads, self.key_dim, self.value_dim)
         with ir.when(call.journals.present):
-            found = call.journals.length(1)
-            wanted = sum(journal_parts(heads, key_heads, self.key_dim, self.value_dim))
+            found, wanted = call.journals.length(1), sum(self._journal_parts)
             call.require(found == wanted, "journals has {} floats a slot; wanted {}", found, wanted)
         batch.check(call)
         self._journal_stride = batch.journal_stride(call)
 
-    def _state(self, slot: Expr, head: Expr) -> Pointer:
+    def _item(self, number: Expr) -> Item:
+        heads = self.call["heads"]
+        head = ir.let(number % heads)
+        request = BatchEntry.read(self.call, number // heads)
+        return Item(request, head, *map(ir.let, self.key_head_of(head)))
+
+    def _state(self, item: Item, slot: Expr) -> Pointer:
         states = self.call.states
-        return (states.data + (slot * states.stride(0) + head * self._state_floats)).fixed()
+        return (states.data + (slot * states.stride(0) + item.head * self._state_floats)).fixed()
 
-    def _state_address(self, item: Expr, items: Expr) -> Expr:
-        """What an item reads, or 0 if there is no such item."""
-        address, heads = ir.Cell(0), self.call["heads"]
-        with ir.when(item < items):
-            slot = BatchEntry.read(self.call, item // heads).read_state
-            address.set(self._state(slot, item % heads).address)
-        return address.get()
-
-    def _journal(self, slot: Expr) -> Entries:
-        call = self.call
-        keys, updates, _ = journal_parts(
-            call["heads"], call["key_heads"], self.key_dim, self.value_dim
-        )
-        start = call.journals.data + slot * self._journal_stride
+    def _journal(self, item: Item, slot: Expr) -> Entries:
+        keys, updates, _ = self._journal_parts
+        start = self.call.journals.data + slot * self._journal_stride
         return Entries(
-            (start + self.key_head * (JOURNAL_TOKENS * self.key_dim)).fixed(),
-            (start + (keys + self.head * (JOURNAL_TOKENS * self.value_dim))).fixed(),
-            (start + (keys + updates + self.head * JOURNAL_TOKENS)).fixed(),
-            self.value_dim,
+            (start + item.key_head * (JOURNAL_TOKENS * self.key_dim)).fixed(),
+            (start + (keys + item.head * (JOURNAL_TOKENS * self.value_dim))).fixed(),
+            (start + (keys + updates + item.head * JOURNAL_TOKENS)).fixed(),
+            (self.key_dim, self.value_dim),
         )
 
-    def _walk(self, item: Expr, upcoming: Expr) -> None:
-        request = BatchEntry.read(self.call, item // self.call["heads"])
+    def _walk(self, item: Item, following: Item) -> None:
+        """Meanwhile, what the `following` item starts from is fetched."""
+        self.item, request = item, item.request
         pending, folded, total = request.pending, request.folded, ir.let(request.total)
-        self.head = ir.let(item % self.call["heads"])
-        self.key_head, writes_keys = map(ir.let, self.key_head_of(self.head))
         slot, done = ir.Cell(request.read_state), ir.Cell(0)
         self.shrink = ir.Cell(1.0)
+        next_state = self._state(following, following.request.read_state).address
+        next_journal = self._journal(following, following.request.read_journal)
+        self._fetch_row(following, following.request.first_row)
         with ir.repeat_while(done.live < total):
             start = done.get()
             is_new, is_folded = ir.let(start >= pending), ir.let(start < folded)
             stop = tirx.min(start + CHUNK, ir.select(is_new, total, pending))
             stop = ir.let(ir.select(is_folded, tirx.min(stop, folded), stop))
             count, held = ir.let(stop - start), ir.let(tirx.max(start - folded, 0))
-            state = self._state(slot.get(), self.head)
-            rows = ir.let(request.first_row + start - pending)
+            state, rows = self._state(item, slot.get()), ir.let(request.first_row + start - pending)
+            upcoming = ir.let(ir.select(stop == total, next_state, 0))
             with ir.when(is_new):
                 self._load_rows(rows, held, count)
-            with ir.otherwise():
-                self._copy(self._journal(request.read_journal), start, self.window, held, count)
-                with ir.loop(held, held + count) as place:
-                    self._advance(place)
+            with ir.otherwise(), ir.loop(count) as nth:
+                journal = self._journal(item, request.read_journal)
+                self._fetch_entry(next_journal.at(start + nth))
+                self._copy(journal.at(start + nth), self.window.at(held + nth))
+                self._advance(ir.let(held + nth))
             self.products.transpose(self.window.keys, held, held + count, self.memory["keys"])
             with ir.when(is_new):
-                self._run_chunk(state, rows, held, count, ir.select(stop == total, upcoming, 0))
+                self._run_chunk(state, rows, held, count, Upcoming(upcoming, is_folded))
             with ir.when(is_folded):
                 slot.set(request.write_state)
-                self._fold(state, count, self._state(request.write_state, self.head))
+                self._fold(state, count, self._state(item, request.write_state), upcoming)
             moves = request.read_journal != request.write_journal
             with ir.when(tirx.all(tirx.Not(is_folded), tirx.any(is_new, moves))):
-                journal = self._journal(request.write_journal)
-                self._copy(self.window, held, journal, held, count, writes_keys)
+                journal = self._journal(item, request.write_journal)
+                with ir.loop(held, held + count) as place:
+                    self._copy(self.window.at(place), journal.at(place), item.writes_keys)
             done.set(stop)
 
     def schedule(self, length: int) -> RowSchedule:
@@ -232,51 +246,35 @@ class Scan(ABC):
         side_by_side = target.view(view.dtype).fixed()
         target.clear(max(CHUNK, self.context.unit.chunk))
         with ir.loop(count) as nth:
-            side_by_side[nth] = view.data[(rows + nth) * view.stride(0) + self.head]
+            side_by_side[nth] = view.data[(rows + nth) * view.stride(0) + self.item.head]
         return side_by_side
 
-    def _copy(
-        self,
-        source: Entries,
-        start: Expr,
-        target: Entries,
-        at: Expr,
-        count: Expr,
-        keys: Expr = True,
-    ) -> None:
-        def copy(length: int, source: Pointer, target: Pointer) -> None:
-            self.compute(
-                length, target.fixed(), lambda x: norms.converted(x, "float32"), source.fixed()
-            )
-
-        with ir.loop(count) as nth:
-            read, written = ir.let(start + nth), ir.let(at + nth)
-            with ir.when(keys):
-                copy(
-                    self.key_dim,
-                    source.keys + read * self.key_dim,
-                    target.keys + written * self.key_dim,
-                )
-            update = source.updates + read * source.update_stride
-            copy(self.value_dim, update, target.updates + written * target.update_stride)
-            target.decays[written] = source.decays[read]
+    def _copy(self, source: Entries, target: Entries, with_key: Expr = True) -> None:
+        """One token."""
+        same = partial(norms.converted, dtype="float32")
+        with ir.when(with_key):
+            self.compute(self.key_dim, target.keys, same, source.keys)
+        self.compute(self.value_dim, target.updates, same, source.updates)
+        target.decays[0] = source.decays[0]
 
     def _load_rows(self, rows: Expr, held: Expr, count: Expr) -> None:
         """Put a new chunk's decays and keys into the window, and its queries after those."""
         call, memory = self.call, self.memory
         schedule = self.schedule(max(CHUNK, self.context.unit.chunk))
         a = schedule.input(self.gathered(call.a, rows, count, memory["steps"]), "a")
-        steps = maths.time_steps(a, call.bias.data[self.head])
+        steps = maths.time_steps(a, call.bias.data[self.item.head])
         steps, factors = self.gates(schedule, steps, rows, count)
         schedule.output(
-            maths.decays(steps, call.rate.data[self.head]), (self.window.decays + held).fixed()
+            maths.decays(steps, call.rate.data[self.item.head]), (self.window.decays + held).fixed()
         )
         schedule.output(factors, memory["factors"])
         schedule.run()
         with ir.loop(count) as nth:
             schedule = self.schedule(self.key_dim)
             for is_query, view in enumerate((call.key, call.query)):
-                given = schedule.input(self.of_head(view, rows + nth, self.key_head), view.name)
+                given = schedule.input(
+                    self.of_head(view, rows + nth, self.item.key_head), view.name
+                )
                 target = self.window.keys + (held + is_query * count + nth) * self.key_dim
                 schedule.output(self.prepared(given, bool(is_query)), target.fixed())
             schedule.run()
@@ -302,18 +300,18 @@ class Scan(ABC):
         self.products.add(row, memory["coefficients"], self.window.updates, tokens)
 
     def _run_chunk(
-        self, state: Pointer, rows: Expr, held: Expr, count: Expr, upcoming: Expr
+        self, state: Pointer, rows: Expr, held: Expr, count: Expr, upcoming: Upcoming
     ) -> None:
         products, results, end = self.products, self.memory["results"], ir.let(held + count)
         key_rows = count if self.reads_by_keys else 0
         first = (self.window.keys + (end - key_rows) * self.key_dim).fixed()
         keys = self.memory["keys"]
-        products.read(first, ir.let(key_rows + count), state, keys, end, results, ir.let(upcoming))
+        products.read(first, ir.let(key_rows + count), state, keys, end, results, upcoming)
         with ir.loop(count) as nth:
             row, place = ir.let(rows + nth), ir.let(held + nth)
-            self._fetch(row + CHUNK)
+            self._fetch_row(self.item, row + CHUNK)
             self._advance(place)
-            value = self.of_head(self.call.value, row, self.head)
+            value = self.of_head(self.call.value, row, self.item.head)
             by_key = (results + nth * products.result_stride).fixed()
             token = Token(row, place, self.memory["factors"][nth], value, by_key)
             self.update(token, (self.window.updates + place * products.columns).fixed())
@@ -322,41 +320,46 @@ class Scan(ABC):
             self.add_window(read, read, 1.0, place + 1)
             self.finish(token, read)
 
-    def _fetch(self, row: Expr) -> None:
+    def _fetch_row(self, item: Item, row: Expr) -> None:
         """A head's rows lie too far apart for the hardware's prefetcher."""
-        call, item = self.call, ir.ITEM_BYTES[self.context.dtype]
-
-        def fetch(view: View, head: Expr, length: int) -> None:
-            start = self.of_head(view, row, head)
-            for line in range(0, length, CACHE_LINE // item):
-                start.prefetch(line, locality=2)
-
-        with ir.when(row < call["tokens"]):
+        call = self.call
+        with ir.when(row < item.request.first_row + item.request.new):
             for view in call.query, call.key:
-                fetch(view, self.key_head, self.key_dim)
+                _fetch(self.of_head(view, row, item.key_head), self.key_dim)
             for view in call.value, call.out:
-                fetch(view, self.head, self.value_dim)
+                _fetch(self.of_head(view, row, item.head), self.value_dim)
             with ir.when(call.gate.present):
-                fetch(call.gate, self.head, self.value_dim)
+                _fetch(self.of_head(call.gate, row, item.head), self.value_dim)
+
+    def _fetch_entry(self, entry: Entries) -> None:
+        _fetch(entry.keys, self.key_dim)
+        _fetch(entry.updates, self.value_dim)
+        _fetch(entry.decays, 1)
 
     def write(self, token: Token, result: Callable[[RowSchedule], te.Tensor]) -> None:
         """Write a token's result, after its gate if there is one."""
         call = self.call
-        out = self.of_head(call.out, token.row, self.head)
+        out = self.of_head(call.out, token.row, self.item.head)
         for gated in ir.switch(call.gate.present):
             schedule = self.schedule(self.value_dim)
             y = result(schedule)
             if gated:
-                gate = schedule.input(self.of_head(call.gate, token.row, self.head), "gate")
+                gate = schedule.input(self.of_head(call.gate, token.row, self.item.head), "gate")
                 y = norms.weighted(y, convolution.silu(gate))
             schedule.output(norms.converted(y, out.dtype), out)
             schedule.run()
 
-    def _fold(self, source: Pointer, count: Expr, target: Pointer) -> None:
+    def _fold(self, source: Pointer, count: Expr, target: Pointer, upcoming: Expr) -> None:
         """Bring the whole window into S, which leaves it empty."""
         updates, columns = self.window.updates, self.products.columns
         with ir.loop(count) as place:
             update, share = (updates + place * columns).fixed(), self.memory["remaining"][place]
             self.compute(columns, update, lambda x: maths.scaled(x, share), update)
-        self.products.fold(source, self.shrink.get(), self.memory["keys"], updates, count, target)
+        keys, shrink = self.memory["keys"], self.shrink.get()
+        self.products.fold(source, shrink, keys, updates, count, target, upcoming)
         self.shrink.set(1.0)
+
+
+def _fetch(row: Pointer, length: int) -> None:
+    for line in range(0, length, CACHE_LINE // ir.ITEM_BYTES[row.dtype]):
+        row.prefetch(line, locality=2)

@@ -39,9 +39,17 @@ def state_shape(heads: Any, key_dim: int, value_dim: int) -> tuple[Any, int, int
     return heads, -(-value_dim // PANEL), key_dim, PANEL
 
 
+def journal_shapes(
+    heads: Any, key_heads: Any, key_dim: int, value_dim: int
+) -> list[tuple[Any, ...]]:
+    """A slot's parts, which lie end to end: each token's key, update and decay."""
+    sizes = (key_heads, key_dim), (heads, value_dim), (heads, 1)
+    return [(count, JOURNAL_TOKENS, size) for count, size in sizes]
+
+
 def journal_parts(heads: Any, key_heads: Any, key_dim: int, value_dim: int) -> list[Any]:
-    """The floats of a slot's parts: keys, updates and decays, each [its heads, token, ...]."""
-    return [JOURNAL_TOKENS * each for each in (key_heads * key_dim, heads * value_dim, heads)]
+    """How many floats each of those has."""
+    return [a * b * c for a, b, c in journal_shapes(heads, key_heads, key_dim, value_dim)]
 
 
 def matrices_of(states: Array, value_dim: int) -> Array:
