@@ -26,6 +26,7 @@ class Context:
     module: ir.Module
     symbol: str
     live: Sequence[str] = ()  # the knobs that a trial takes with each call
+    runs_on: Target | None = None  # if not `target`, which then only chooses a packer's layout
     parameters: Sequence[Parameter] = ()
     micro_kernel: str = ""
     layout: dict[str, int | str] = field(default_factory=dict)  # of the packed data that it uses
@@ -42,7 +43,7 @@ class Context:
 
     @property
     def unit(self) -> VectorUnit:
-        return intrinsics.vector_unit(self.target)
+        return intrinsics.vector_unit(self.runs_on or self.target)
 
     def knob(self, name: str) -> Any:
         """An int; if it is known only at run time, an expression, which exists inside `entry`."""

@@ -86,6 +86,10 @@ def kernel(spec: Spec, like: Kernel | None = None) -> Kernel:
 
 
 def _request(spec: Spec, like: Kernel | None) -> Request:
+    if _loaded and lacking(active_target()):  # it was loaded for packing
+        raise LibraryError(
+            f"{_loaded[0].path} lacks {spec.name}; build it for this model and options"
+        )
     if like is None:
         return request_for(spec, active_target())
     usual = request_for(spec, like.target)
@@ -226,10 +230,16 @@ def load(*paths: str | os.PathLike[str]) -> Library:
         raise LibraryError(f"cannot run here: {'; '.join(reasons)}")
     best = max(runnable, key=lambda path: targets[path].rank)
     with _lock:
-        _loaded.insert(0, open_library(best, contents[best]))
+        return use(open_library(best, contents[best]))
+
+
+def use(library: Library) -> Library:
+    """Make the ops look in `library` first."""
+    with _lock:
+        _loaded.insert(0, library)
         for each in _memos:
             each.clear()
-        return _loaded[0]
+    return library
 
 
 def kernels() -> list[KernelInfo]:

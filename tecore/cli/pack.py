@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import argparse
 
-import tecore
 from tecore.cli import options, text
-from tecore.export import packed_model
+from tecore.export import foreign, packed_model
 
 _MAX_CONTEXT = 1 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("library", type=options.path, help="from `tecore build --model`; this CPU must run it")
+    add("library", type=options.path, help="from `tecore build --model`, for any target")
     add("model", help="a Hugging Face name, a folder of safetensors or a GGUF file")
     add("--quantize", metavar="Q", help="int4, int8-grouped or int8, for a float model")
     add("--kv-dtype", default="auto", metavar="D", help="default: auto")
@@ -31,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tecore.models.decoder import Decoder
 
-    library = tecore.load(args.library)
+    library = foreign.load_for_packing(args.library)
     decoder = Decoder(args.model, args.quantize, args.kv_dtype)
     packed_model.write(args.output, decoder, library, args.context)
     size = text.size(args.output.stat().st_size)

@@ -38,7 +38,7 @@ def new_module(target: Target) -> ir.Module:
 
 def schedule(request: Request, linked: bool = True) -> tuple[Context, dict[str, Any]]:
     """The kernel as TIR, and its record for a manifest. `linked` is with the support code."""
-    spec, target = request.spec.compiled, request.target
+    spec, target = request.spec.compiled, request.layouts_of or request.target
     space, refusals = space_of(spec), []
     config = defaults = space.resolve(spec.tuned, target, {})
     for choice in request.choices:
@@ -52,7 +52,9 @@ def schedule(request: Request, linked: bool = True) -> tuple[Context, dict[str, 
         symbol += f"_{zlib.crc32(repr(config).encode()):08x}"
     knobs = space.knobs(spec.tuned, target) if request.trial == "live" else []
     live = [knob.name for knob in knobs if knob.live]
-    context = Context(spec, target, config, new_module(target), symbol, live)
+    context = Context(
+        spec, target, config, new_module(request.target), symbol, live, request.target
+    )
     if linked:
         routines.borrow(context.module)
     build(context)

@@ -59,11 +59,13 @@ class Request:
     choices: tuple[Choice, ...] = ()
     # The tuner's kernels are not cached: "fixed", or "live" to take live knobs with each call.
     trial: str = ""
+    layouts_of: Target | None = None  # for a packer: the target that will read what it packs
 
     @property
     def key(self) -> str:
         configs = [dict(choice.config) for choice in self.choices]
-        return digest(self.spec.compiled.name, self.target.name, configs, self.trial)
+        targets = str(self.target), str(self.layouts_of)
+        return digest(self.spec.compiled.name, targets, configs, self.trial)
 
     @property
     def file_stem(self) -> str:

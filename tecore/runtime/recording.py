@@ -41,13 +41,18 @@ def _forget_other_threads() -> None:
 os.register_at_fork(after_in_child=_forget_other_threads)
 
 
+def noted(kernel: Any, function: Function, values: tuple[Any, ...]) -> bool:
+    """Note the call if this thread is recording. If not, the caller must run it."""
+    if (calls := _recordings.get(threading.get_ident())) is not None:
+        calls.append(RecordedCall(kernel, function, values))
+    return calls is not None
+
+
 def recordable(kernel: Any, make: Callable[[Function], Any], recover: Function) -> Function:
     """The builtin `make(recover)`, whose calls `record` can see."""
 
     def divert(*values: Any) -> Any:
-        if (calls := _recordings.get(threading.get_ident())) is None:
-            return recover(*values)
-        return calls.append(RecordedCall(kernel, builtin, values))
+        return None if noted(kernel, builtin, values) else recover(*values)
 
     builtin = make(divert)
     binding = builtin.__self__

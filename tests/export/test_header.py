@@ -2,12 +2,11 @@
 
 import itertools
 import re
-from pathlib import Path
 
 import emulators
 import numpy as np
 import pytest
-from c_programs import CXX, C, compiled, linked
+from c_programs import CXX, C, arm_compiler, compiled, linked, on_arm
 from processes import REPOSITORY, run, tecore_command
 
 import tecore
@@ -22,16 +21,6 @@ on_x86 = pytest.mark.skipif(host_target().arch != "x86_64", reason="emulates fro
 def built_as_the_example_says(folder, *more):
     command = re.search(r"tecore (build .*\\\n.*)", EXAMPLE.read_text())[1]
     return tecore_command(*re.sub(r"[\\*]", "", command).split(), *more, cwd=folder)
-
-
-def arm_compiler():
-    return emulators.require("aarch64-linux-gnu-gcc"), "-std=c99"
-
-
-def on_arm(cpu, program, **options):
-    libc = run([arm_compiler()[0], "-print-file-name=libc.so.6"]).stdout.strip()
-    root = Path(libc).resolve().parent.parent
-    return run([emulators.require("qemu-aarch64"), "-cpu", cpu, "-L", root, program], **options)
 
 
 def check_example(printed):
