@@ -39,6 +39,7 @@ from tecore.api.rowwise import (
 from tecore.compiler.request import CompileError
 from tecore.export.fleet import build
 from tecore.models.decoder import Decoder
+from tecore.models.family import Gguf, family
 from tecore.runtime.dnnl_library import OneDnnUnavailable
 from tecore.runtime.host import get_num_threads, set_num_threads
 from tecore.runtime.kernel import KernelInfo
@@ -58,6 +59,7 @@ __all__ = [
     "CompileError",
     "Decoder",
     "Experts",
+    "Gguf",
     "GroupedLinear",
     "KVCache",
     "KernelInfo",
@@ -75,6 +77,7 @@ __all__ = [
     "build",
     "causal_conv",
     "dynamic_scaled_int8_quant",
+    "family",
     "fused_add_rms_norm",
     "fused_add_rms_norm_quant",
     "gated_delta_rule",

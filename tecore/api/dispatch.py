@@ -104,6 +104,11 @@ def _shares_layout(record: KernelRecord, like: Kernel | None) -> bool:
     return like is None or not record.layout or record.layout == like.record.layout
 
 
+def is_loaded(spec: Spec) -> bool:
+    """Whether a loaded library holds that kernel."""
+    return _from_loaded(spec, None) is not None
+
+
 def _from_loaded(spec: Spec, like: Kernel | None) -> Kernel | None:
     def fitness(record: KernelRecord) -> tuple[bool, ...]:
         same_config = like is not None and record.config == like.record.config

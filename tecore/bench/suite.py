@@ -10,9 +10,9 @@ from tecore.catalog import all_ops
 from tecore.catalog.case import Case, uses_of
 from tecore.catalog.names import offered
 from tecore.catalog.spec import Spec
-from tecore.models import PRESETS, ModelShape
+from tecore.models import ModelShape, read_model
 
-_ANY_MODEL = PRESETS["smollm2-135m"]
+_ANY_MODEL = read_model("smollm2-135m")
 GROUPS = sorted({op.group for op in offered() if list(op.in_model(_ANY_MODEL))})
 
 

@@ -25,11 +25,8 @@ _BYTES_A_WEIGHT = {None: 2, "int8": 1.2, "int8-grouped": 1.1, "int4": 0.7}  # ro
 
 
 def rough_bytes(model: ModelShape, quantize: str | None) -> int:
-    layers = {name: n * k for name, (n, k) in model.linears.items()}
-    weights = 2 * layers.pop("lm_head") + model.num_layers * sum(layers.values())
-    return int(
-        weights * _BYTES_A_WEIGHT[quantize] * (1 + (model.dtype == "float32" and not quantize))
-    )
+    is_wide = model.dtype == "float32" and not quantize
+    return int(model.weights * _BYTES_A_WEIGHT[quantize] * (1 + is_wide))
 
 
 def one_round(decoder: Decoder) -> tuple[float, float]:
@@ -56,12 +53,15 @@ class Speed:
 def _measure(source: str, dtype: str, quantize: str | None) -> Speed:
     """The limits are measured between the rounds, so that both see the same machine."""
     decoder = Decoder._random(source, quantize)
-    read = limits.reader(decoder._step_bytes)
+    network = decoder._network
+    read = limits.reader(sum(int(each.nbytes * each.share) for each in network.multiplied()))
+    # A prompt's tokens, but for its last, do not meet the head.
+    weights = sum(each.size * each.share for each in network.multiplied(with_head=False))
     rounds, grouped = [], quantize not in (None, "int8")
     for _ in range(_ROUNDS):
         prefill, decode = one_round(decoder)
         peak = limits.peak("int8" if quantize else dtype, grouped, _LIMIT_SECONDS)
-        most = peak / (2 * decoder._token_weights), 1 / limits.fastest(read, _LIMIT_SECONDS)
+        most = peak / (2 * weights), 1 / limits.fastest(read, _LIMIT_SECONDS)
         rounds.append((prefill, most[0], decode, most[1]))
     return Speed(quantize or dtype, decoder.nbytes, *map(max, zip(*rounds, strict=True)))
 

@@ -184,8 +184,10 @@ def _int8_helpers(spec: Spec) -> list[Spec]:
 
 
 def linear_uses(model: Any) -> list[Use]:
-    layers = model.linears.items()
-    return [Use({"n": n, "k": k}, name, int(name != "lm_head")) for name, (n, k) in layers]
+    return [
+        Use({"n": n, "k": k}, name, model.calls[name] / model.num_layers * (name != "lm_head"))
+        for name, (n, k) in model.linears.items()
+    ]
 
 
 MATMUL_CHECKS = [

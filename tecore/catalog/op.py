@@ -21,7 +21,7 @@ class Use(NamedTuple):
 
     settings: Settings  # the spec's sizes, and keywords for `sample`
     label: str = ""
-    per_layer: int = 1  # calls; 0 for the output layer, which runs once, on last tokens, in float
+    per_layer: float = 1  # calls; 0 for the output layer, which runs once, on last tokens, in float
 
 
 @dataclass(frozen=True)

@@ -236,23 +236,19 @@ def _decoder_arguments(args: argparse.Namespace) -> tuple[str, str | None, str]:
 
 def _model_workloads(args: argparse.Namespace, model: ModelShape, dtype: str) -> list[Workload]:
     """Decoder's kernels; and the single ops too, unless the weights are of a kind they lack."""
-    from tecore.models.checkpoints import describe_checkpoint
-    from tecore.models.decoder import decoder_specs
-    from tecore.models.sources import locate
+    from tecore.models.decoder import network_of, options_of
     from tecore.tuning import tasks
 
+    source, quantize, kv_dtype = _decoder_arguments(args)
     try:
-        specs = decoder_specs(*_decoder_arguments(args))
-        architecture = describe_checkpoint(locate(args.model)).architecture
+        network = network_of(source, quantize)
     except ValueError:  # Decoder does not run it
         if args.quantize or args.kv_dtype != "auto":
             raise
         workloads = []
     else:
-        workloads = tasks.of_decoder(architecture, specs, args.tokens)
-    if args.quantize or any(
-        workload.routing or workload.record.choice("weights") for workload in workloads
-    ):
+        workloads = tasks.of_decoder(network, options_of(kv_dtype), args.tokens)
+    if args.quantize or any(each.routing or each.record.choice("weights") for each in workloads):
         return workloads
     single = tasks.of_model(model, dtype, args.int8 or model.int8, args.tokens)
     return tasks.of_both(workloads, single)

@@ -12,25 +12,25 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from tecore.api.program.image import Image
+from tecore.models.decoder import Decoder
+from tecore.models.states.pages import BLOCK, PagedPool, PageFeed
+from tecore.models.step import MAX_TOKENS
 from tecore.runtime import outputs
 from tecore.runtime.abi import Step
 from tecore.runtime.library import Library
 from tecore.runtime.manifest import LibraryError
 
-if TYPE_CHECKING:
-    from tecore.models.decoder import Decoder
-
 MAGIC = b"tecoreM\0"
 VERSION = 2  # the checksum of version 1 left out the arrays
 PACKED_MODEL = outputs.Kind("a model that tecore packed", outputs.starting_with(MAGIC))
 CHECKSUM_BASE = 0x9E3779B97F4A7C15  # odd, so that no change within 32 bits goes unseen
-LENGTHS = "tokens", "requests", "bounds", "wanted", "logits"  # the step's, as the reader has them
+LENGTHS = "tokens", "requests", "bounds", "wanted", "logits", "moves"  # as the reader has them
 _LINE = 64
 _CHUNK_BYTES = 1 << 18
 
@@ -59,6 +59,8 @@ class Head(IntEnum):
     PATCHES = auto()  # (word, index into LENGTHS, factor)
     IN_LOGITS = auto()  # (word, offset into the caller's logits)
     SYMBOLS = auto()
+    # Version 1's words end here.
+    MOVES = auto()  # the address of the pair of rows that brings the last token to the front
 
 
 @dataclass
@@ -169,26 +171,26 @@ def _chunks(
 
 def write(path: Path, decoder: Decoder, library: Library, context: int) -> None:
     """`decoder` must be unused, and made after `library` was loaded."""
-    from tecore.models.sequences import BLOCK
-    from tecore.models.step import MAX_TOKENS
-    from tecore.models.step import Step as ModelStep
-
-    if 0 < (most := decoder._long_after) < context:
+    if decoder._network.head is None:
+        raise ValueError("this checkpoint has no head, and so no logits to give")
+    if 0 < (most := decoder._network.long_after) < context:
         raise ValueError(f"context is {context}; this model turns its keys anew after {most}")
-    blocks, pools = -(-context // BLOCK), decoder._store.pools
-    for pool in pools:
-        if pool.capacity < blocks:
-            pool.caches = {layer: each.grown(blocks) for layer, each in pool.caches.items()}
-    step = ModelStep(decoder._network, pools, context)
-    # A prompt's last token is a request of its own. Both lie in the same blocks, in order.
-    for table in step._tables:
-        table[:2] = np.arange(blocks)
-    image = Image(step._program.calls)
+    blocks = -(-context // BLOCK)
+    for pool in decoder._store.pools:
+        if isinstance(pool, PagedPool) and pool.capacity < blocks:
+            pool.grow(blocks)
+    step = decoder._new_step(context)
+    # The one sequence lies in each pool's first blocks, in order, so one array has all its slots.
+    feeds = [each for each in step.feeds.values() if isinstance(each, PageFeed)]
+    slots = np.zeros(MAX_TOKENS, np.int64)
+    for feed in feeds:
+        feed.table[0] = np.arange(blocks)
+    image = Image(step.program.calls)
     for at, array in image.arrays.items():
-        if any(np.may_share_memory(array, slots) for slots in step._slots):
-            image.arrays[at] = step._slots[0]
+        if any(np.may_share_memory(array, feed.slots) for feed in feeds):
+            image.arrays[at] = slots
     held = {record.symbol for record in library._manifest.kernels}
-    for call in step._program.calls:
+    for call in step.program.calls:
         if call.kernel is None or call.kernel.record.symbol not in held:
             name = call.kernel.record.spec.name if call.kernel else "a kernel without oneDNN"
             raise LibraryError(f"{library.path} lacks {name}; build it for this model and options")
@@ -196,13 +198,14 @@ def write(path: Path, decoder: Decoder, library: Library, context: int) -> None:
         Head.VOCAB_SIZE: decoder.vocab_size,
         Head.CONTEXT: context,
         Head.MOST_TOKENS: MAX_TOKENS,
-        Head.POSITION_STRIDE: step._variants,
+        Head.POSITION_STRIDE: step.variants,
     }
     inputs: dict[Head, np.ndarray] = {
-        Head.TOKENS: step._tokens,
-        Head.POSITIONS: step._positions,
-        Head.SLOTS: step._slots[0],
-        Head.STARTS: step._starts,
-        Head.SEQ_LENS: step._lengths,
+        Head.TOKENS: step.tokens,
+        Head.POSITIONS: step.positions,
+        Head.SLOTS: slots,
+        Head.STARTS: step.starts,
+        Head.SEQ_LENS: step.lengths,
+        Head.MOVES: step.moves,
     }
     outputs.write(path, PACKED_MODEL, _chunks(image, facts, inputs))

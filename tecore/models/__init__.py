@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 
 from tecore.models.checkpoints import GgufCheckpoint, naming
-from tecore.models.config import shape_from_config
 from tecore.models.presets import PRESETS
-from tecore.models.shape import ModelShape
+from tecore.models.shape import ModelShape, shape_from_checkpoint, shape_from_config
 from tecore.models.sources import locate
 
 __all__ = ["PRESETS", "ModelShape", "read_model"]
@@ -22,5 +21,6 @@ def read_model(model: str | os.PathLike[str] | ModelShape) -> ModelShape:
         return model
     source = locate(model)
     with naming(source):
-        config = GgufCheckpoint(source).config if source.is_gguf else source.config()
-        return shape_from_config(source.name, config)
+        if source.is_gguf:
+            return shape_from_checkpoint(source.name, GgufCheckpoint(source))
+        return shape_from_config(source.name, source.config())

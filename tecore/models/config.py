@@ -1,34 +1,51 @@
-"""Turns the contents of a Hugging Face config.json into a ModelShape."""
+"""A language model's config.json, as its family reads it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
-from tecore.models.coverage import uncovered_parts
-from tecore.models.families import FAMILIES, Family
-from tecore.models.fields import Fields
-from tecore.models.quantization import Activations, read_quantization
-from tecore.models.shape import ModelShape
+from tecore.models.families import all_families
+from tecore.models.family import Family
+from tecore.models.fields import MAX_COUNT, MAX_VOCAB, MAX_WIDTH, Fields
 
-# Each is over ten times Llama 3.1 405B's, so only a damaged file reaches one.
-MAX_WIDTH = 1 << 20
-MAX_COUNT = 1 << 13
-MAX_VOCAB = 1 << 24
+MAX_LENGTH = (1 << 30) - 1
+WINDOWED, FULL = "sliding_attention", "full_attention"
 
+# A family's defaults for these count only in a nested config, which transformers saves sparsely.
+_SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads vocab_size".split()
 _DTYPES = {
     **dict.fromkeys(["bfloat16", "bf16", "auto", ""], "bfloat16"),
     **dict.fromkeys(["float16", "fp16", "half"], "float16"),
     **dict.fromkeys(["float32", "fp32", "float"], "float32"),
 }
-_ACTIVATIONS = {
-    "swish": "silu",
-    **dict.fromkeys(["gelu_pytorch_tanh", "gelu_new", "gelu_fast"], "gelu_tanh"),
-}
-_QUANTIZATION = ("quantization_config", "compression_config")
+_QUANTIZATION = "quantization_config", "compression_config"
 
-_Linears = dict[str, tuple[int, int]]
+#: Fields that change the maths in some family, with the values that change nothing. Any other value
+#: is refused, unless the family reads the field or has a default for it.
+OPTIONS: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(
+        "attention_bias mlp_bias sliding_window use_sliding_window sliding_window_pattern "
+        "query_pre_attn_scalar attn_logit_softcapping final_logit_softcapping norm_topk_prob "
+        "use_bidirectional_attention is_encoder_decoder add_cross_attention per_layer_config "
+        "rope_interleaved no_rope_layers alibi clip_qkv use_qk_norm qk_norm attn_output_gate "
+        "dual_chunk_attention_config attention_chunk_size attention_multiplier scale_depth "
+        "kv_lora_rank shared_expert_intermediate_size n_shared_experts lm_head_bias swiglu_limit "
+        "num_kv_shared_layers attention_k_eq_v use_parallel_residual".split(),
+        (False, [], {}),
+    ),
+    **dict.fromkeys(
+        "partial_rotary_factor embedding_multiplier residual_multiplier logits_scaling "
+        "logit_scale scale_emb is_causal".split(),
+        (1,),
+    ),
+    **dict.fromkeys(["num_local_experts", "num_experts", "n_routed_experts"], (0, 1)),
+}
+
+
+class MissingFieldError(ValueError, AttributeError):
+    """An AttributeError too, so that `getattr(config, name, default)` works."""
 
 
 def language_model(config: Mapping[str, Any]) -> tuple[Fields, Fields, str]:
@@ -36,11 +53,7 @@ def language_model(config: Mapping[str, Any]) -> tuple[Fields, Fields, str]:
     whole = Fields(config)
     nested = whole.section(whole.first("text_config", "llm_config", "language_config"))
     text = nested if nested.values else whole
-    model_type = text.text("model_type") or whole.text("model_type")
-    family = FAMILIES.get(model_type, Family())
-    if text is not whole:
-        text = Fields(dict.fromkeys(text.nulls) | family.nested_sizes | text.values, text.path)
-    return whole, text, model_type
+    return whole, text, text.text("model_type") or whole.text("model_type")
 
 
 def quantization_config(config: Mapping[str, Any]) -> Fields:
@@ -49,173 +62,173 @@ def quantization_config(config: Mapping[str, Any]) -> Fields:
     return holder.section(holder.first(*_QUANTIZATION))
 
 
-def shape_from_config(name: str, config: Mapping[str, Any]) -> ModelShape:
-    """Raises ValueError, naming the field, for a config that describes no model."""
-    whole, text, model_type = language_model(config)
-    family = FAMILIES.get(model_type, Family())
-    hidden = text.size(text.first("hidden_size", "n_embd", "n_embed", "d_model"), MAX_WIDTH)
-    heads = text.size(text.first("num_attention_heads", "n_head", "n_heads"), MAX_COUNT)
-    layers = text.first("num_hidden_layers", "n_layer", "n_layers", "num_layers")
-    int8, other_schemes = read_quantization(quantization_config(config))
-    activations = int8 or Activations()
-    shape = ModelShape(
-        name=name,
-        dtype=_dtype(whole, text),
-        hidden_size=hidden,
-        intermediate_size=_intermediate_size(text, family, hidden),
-        num_layers=text.size(layers, MAX_COUNT),
-        num_heads=heads,
-        head_dim=_head_dim(text, family, hidden, heads),
-        num_kv_heads=_kv_heads(text, family, heads),
-        vocab_size=text.size(text.first("vocab_size", "padded_vocab_size"), MAX_VOCAB),
-        qk_norm=family.qk_norm or text.flag(text.first("use_qk_norm", "qk_norm")),
-        gated_mlp=family.gated_mlp,
-        int8=int8 is not None,
-        int8_dynamic=activations.dynamic,
-        int8_symmetric=activations.symmetric,
-        activation=_activation(text, family, model_type),
-        norm=_norm(text, family, model_type),
-        latent="kv_lora_rank" in text,
-    )
-    shape = replace(shape, global_heads=_global_heads(text.over(family.defaults), shape))
-    others = _other_attention(text, family, shape) | _other_mlps(text, shape)
-    return replace(
-        shape,
-        other_linears=tuple(others.items()),
-        uncovered=(*uncovered_parts(whole, text, model_type, shape), *other_schemes),
-    )
-
-
-def _activation(text: Fields, family: Family, model_type: str) -> str:
-    if family.activation == "swigluoai":  # its config says "silu"
-        return family.activation
-    spellings = "hidden_activation", "hidden_act", "activation_function"
-    key = activation_field(family) if family.runs else text.first(*spellings)
-    name = text.text(key, family.activation)
-    # The first Gemma's "gelu" meant the form with tanh.
-    return "gelu_tanh" if (model_type, name) == ("gemma", "gelu") else _ACTIVATIONS.get(name, name)
-
-
-def activation_field(family: Family) -> str:
-    return "hidden_activation" if family.post_norms else "hidden_act"
-
-
-def _norm(text: Fields, family: Family, model_type: str) -> str:
-    # Some RMSNorm models reuse the field's name, so it decides only for unknown families.
-    layer_norm_eps = text.first("layer_norm_eps", "layer_norm_epsilon") in text
-    looks_like_layer_norm = layer_norm_eps and "rms_norm_eps" not in text
-    return "layer" if looks_like_layer_norm and model_type not in FAMILIES else family.norm
-
-
-def _intermediate_size(text: Fields, family: Family, hidden: int) -> int:
-    # An expert is the unit that runs as a linear layer.
-    spellings = "intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size"
-    key = "moe_intermediate_size" if "moe_intermediate_size" in text else text.first(*spellings)
-    ratio = text.number("expansion_ratio", family.mlp_ratio or 4 * ("n_embd" in text))
-    return text.size(key, MAX_WIDTH, int(min(ratio * hidden, MAX_WIDTH)) or None)
-
-
-def _head_dim(text: Fields, family: Family, hidden: int, heads: int) -> int:
-    if "kv_lora_rank" in text:
-        return sum(_latent_head(text)[:2])
-    key = text.first("head_dim", "kv_channels")
-    if key in text or family.head_dim:
-        return text.size(key, MAX_COUNT, family.head_dim)
-    if hidden % heads:
+def family_of(config: Mapping[str, Any]) -> Family:
+    """Raises ValueError, naming the type, unless it is a language model that has a family."""
+    (whole, text, model_type), families = language_model(config), all_families()
+    if (found := families.get(model_type)) is None:
         raise ValueError(
-            f"{text.path}hidden_size ({hidden}) is not a multiple of num_attention_heads "
-            f"({heads}), and there is no head_dim"
+            f"Decoder does not run the model type {model_type!r}; it runs "
+            f"{', '.join(sorted(families))}, and those of your own `tecore.family`"
         )
-    return hidden // heads
+    if text is not whole and whole.text("model_type") not in ("", model_type, *found.inside):
+        raise whole.unsupported("model_type")
+    heads = whole.items("architectures", str)
+    if heads and not any(x.endswith(("CausalLM", "ConditionalGeneration", "Model")) for x in heads):
+        raise whole.unsupported("architectures", "causal language models")
+    return found
 
 
-def _latent_head(text: Fields) -> tuple[int, ...]:
-    sizes = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-    return tuple(text.count(key, MAX_COUNT, default) for key, default in sizes.items())
+class Config(Fields):
+    """The language model's fields over its family's defaults. Each is an attribute.
 
+    A field that has a default must be of that default's kind. A null is None, or False for a flag.
+    """
 
-def _kv_heads(text: Fields, family: Family, heads: int) -> int:
-    filled = text.over(family.defaults)
-    attention = text.section("attn_config")  # MPT's
-    one_for_all = filled.flag("multi_query") and not text.flag("new_decoder_architecture")
-    if one_for_all or attention.text("attn_type") == "multiquery_attention":
-        return 1
-    key = text.first("num_key_value_heads", "num_kv_heads", "n_head_kv")
-    if text.flag("multi_query_attention"):  # ChatGLM's
-        key = "multi_query_group_num"
-    if key not in text:
+    def __init__(self, config: Mapping[str, Any], family: Family) -> None:
+        self._whole, self._given, _ = language_model(config)
+        is_nested = self._given is not self._whole
+        self._defaults = {k: v for k, v in family.defaults.items() if is_nested or k not in _SIZES}
+        filled = self._given.over(self._defaults)
+        super().__init__(dict.fromkeys(filled.nulls) | filled.values, filled.path)
+
+    def __getattr__(self, key: str) -> Any:
+        if key.startswith("_"):
+            raise AttributeError(key)
+        default = self._defaults.get(key)
+        if isinstance(default, bool):
+            return self.flag(key)
+        if key in self.nulls:
+            return None
+        if key not in self:
+            raise MissingFieldError(str(self.missing(key)))
+        value = self.literal(key)
+        if isinstance(default, int):
+            return self.count(key, MAX_LENGTH)
+        if isinstance(default, float):
+            return self.real(key)
+        if default is not None and isinstance(value, str) != isinstance(default, str):
+            raise self.wrong(key, f"like {default!r}")
+        is_count = isinstance(value, float) and value.is_integer() and abs(value) < MAX_LENGTH
+        return int(value) if is_count else value
+
+    def refuse_unread(self) -> None:
+        """Once the family has run: refuse what it ignored, if that changes the maths elsewhere."""
+        ignored = self._given.values.keys() - self.read - self._defaults.keys()
+        # Llamas that were made from Qwen's configs carry its window, switched off.
+        if self.literal("use_sliding_window") is False:
+            ignored -= {"sliding_window"}
+        for key, harmless in OPTIONS.items():
+            if key in ignored and self.literal(key) not in harmless:
+                raise self.unsupported(key)
+        if "layer_types" in ignored and set(self.items("layer_types", str)) - {FULL}:
+            raise self.unsupported("layer_types", FULL)
+
+    # The fields that every family has, under each of their spellings.
+
+    @cached_property
+    def hidden_size(self) -> int:
+        return self.size(self.first("hidden_size", "n_embd", "n_embed", "d_model"), MAX_WIDTH)
+
+    @cached_property
+    def intermediate_size(self) -> int:
+        spellings = "intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size"
+        ratio = self.number("expansion_ratio", 4 * ("n_embd" in self))
+        usual = int(min(ratio * self.hidden_size, MAX_WIDTH)) or None
+        return self.size(self.first(*spellings), MAX_WIDTH, usual)
+
+    @cached_property
+    def num_hidden_layers(self) -> int:
+        spellings = "num_hidden_layers", "n_layer", "n_layers", "num_layers"
+        return self.size(self.first(*spellings), MAX_COUNT)
+
+    @cached_property
+    def num_attention_heads(self) -> int:
+        return self.size(self.first("num_attention_heads", "n_head", "n_heads"), MAX_COUNT)
+
+    @cached_property
+    def num_key_value_heads(self) -> int:
+        heads, attention = self.num_attention_heads, self.section("attn_config")  # MPT's
+        one_for_all = self.flag("multi_query") and not self.flag("new_decoder_architecture")
+        if one_for_all or attention.text("attn_type") == "multiquery_attention":
+            return 1
+        key = self._given.first("num_key_value_heads", "num_kv_heads", "n_head_kv")
+        if self.flag("multi_query_attention"):  # ChatGLM's
+            key = "multi_query_group_num"
+        count = self.size(key, MAX_COUNT, attention.size("kv_n_heads", MAX_COUNT, heads))
+        if heads % count and key in self._given:
+            raise self.wrong(key, f"a divisor of num_attention_heads ({heads})")
         # transformers cannot run a default that does not divide the heads, so it was not meant.
-        default = attention.size("kv_n_heads", MAX_COUNT, filled.size(key, MAX_COUNT, heads))
-        return heads if heads % default else default
-    kv_heads = text.size(key, MAX_COUNT)
-    if heads % kv_heads:
-        raise text.wrong(key, f"a divisor of num_attention_heads ({heads})")
-    return kv_heads
+        return heads if heads % count else count
 
+    @cached_property
+    def head_dim(self) -> int:
+        key, usual = self.first("head_dim", "kv_channels"), self._defaults.get("head_dim")
+        if key in self or usual:
+            return self.size(key, MAX_COUNT, usual)
+        if self.hidden_size % self.num_attention_heads:
+            raise ValueError(
+                f"{self.path}hidden_size ({self.hidden_size}) is not a multiple of "
+                f"num_attention_heads ({self.num_attention_heads}), and there is no head_dim"
+            )
+        return self.hidden_size // self.num_attention_heads
 
-def _global_heads(text: Fields, shape: ModelShape) -> tuple[int, int] | None:
-    """Gemma 4's layers without a window. transformers saves them layer by layer."""
-    usual = shape.num_kv_heads, shape.head_dim
-    by_layer = text.section("per_layer_config")
-    if by_layer.values:
-        own = by_layer.section(list(by_layer.values)[-1])
-        keys = "num_key_value_heads", "head_dim"
-    else:
-        own, shared = text, text.flag("attention_k_eq_v")
-        keys = "num_global_key_value_heads" if shared else "", "global_head_dim"
-    found = own.size(keys[0], MAX_COUNT, usual[0]), own.size(keys[1], MAX_COUNT, usual[1])
-    return None if found == usual else found
+    @cached_property
+    def vocab_size(self) -> int:
+        return self.size(self.first("vocab_size", "padded_vocab_size"), MAX_VOCAB)
 
+    @cached_property
+    def rms_norm_eps(self) -> float:
+        return self.number("rms_norm_eps", self._defaults.get("rms_norm_eps", 1e-6))
 
-def _other_attention(text: Fields, family: Family, shape: ModelShape) -> _Linears:
-    hidden, heads = shape.hidden_size, shape.num_heads
-    if shape.latent:
-        plain, rotated, value = _latent_head(text)
-        query, latent = text.count("q_lora_rank", MAX_WIDTH), text.size("kv_lora_rank", MAX_WIDTH)
-        return {
-            **({"q_down": (query, hidden)} if query else {}),
-            "q": (heads * shape.head_dim, query or hidden),
-            "kv_down": (latent + rotated, hidden),
-            "kv_up": (heads * (plain + value), latent),
-            "o": (hidden, heads * value),
+    @cached_property
+    def hidden_act(self) -> str:
+        """Gemma's configs hold two spellings, of which transformers reads one."""
+        spellings = "hidden_activation", "hidden_act", "activation_function"
+        key = next((each for each in spellings if each in self._defaults), self.first(*spellings))
+        return self.text(key, self._defaults.get(key, "silu"))
+
+    @cached_property
+    def tie_word_embeddings(self) -> bool:
+        return self._whole.flag("tie_word_embeddings", self.flag("tie_word_embeddings"))
+
+    @cached_property
+    def dtype(self) -> str:
+        for fields in self._whole, self:  # transformers loads the whole model in the outer dtype
+            if (key := fields.first("dtype", "torch_dtype")) in fields:
+                if (spelling := fields.text(key).removeprefix("torch.")) not in _DTYPES:
+                    raise fields.wrong(key, "bfloat16, float16 or float32")
+                return _DTYPES[spelling]
+        return "bfloat16"
+
+    @cached_property
+    def has_head(self) -> bool:
+        """False for a checkpoint of the bare model, such as one that gives embeddings."""
+        names = self._whole.items("architectures", str)
+        return not names or not all(x.endswith("Model") and "LMHead" not in x for x in names)
+
+    def windows(self, usual: Iterable[Any], window: int | None = None) -> list[int | None]:
+        """Each layer's window, or None. `usual` says which have one, unless `layer_types` does.
+
+        `window` takes the place of `sliding_window`; 0 means that there is none.
+        """
+        size = (self.count("sliding_window", MAX_LENGTH) if window is None else window) or None
+        kinds = self.items("layer_types", str, self.num_hidden_layers)
+        if set(kinds) - {WINDOWED, FULL} or (WINDOWED in kinds and size is None):
+            raise self.unsupported("layer_types", f"{FULL}, and {WINDOWED} with a sliding_window")
+        return [size if each else None for each in [x == WINDOWED for x in kinds] or usual]
+
+    def rope(self, layer_type: str = FULL, ignored: Iterable[str] = ()) -> Fields:
+        """transformers 5's rope_parameters, also from 4's rope_theta and rope_scaling."""
+        own, scaling = self.section("rope_parameters"), self.section("rope_scaling")
+        if FULL in own or WINDOWED in own:
+            own = own.section(layer_type)
+        rope = scaling if scaling.values else own
+        values = {
+            "rope_theta": self.number("rope_theta", self._defaults.get("rope_theta", 1e4)),
+            "partial_rotary_factor": self.values.get("partial_rotary_factor"),
+            **{key: value for key, value in rope.values.items() if key not in ignored},
         }
-    linears = {}
-    if text.flag("attn_output_gate", family.query_gate):
-        linears["qkv"] = 2 * (heads + shape.num_kv_heads) * shape.head_dim, hidden
-    if shape.global_heads:
-        kv_heads, size = shape.global_heads
-        stored = kv_heads if text.flag("attention_k_eq_v") else 2 * kv_heads
-        linears["global_qkv"] = (heads + stored) * size, hidden
-        linears["global_o"] = hidden, heads * size
-    return linears
-
-
-def _other_mlps(text: Fields, shape: ModelShape) -> _Linears:
-    """The MLPs that stand beside experts, or that are wider in some layers."""
-    inner = shape.intermediate_size
-    dense = ("first_k_dense_replace", "mlp_only_layers", "enable_moe_block")
-    has_dense = any(map(text.literal, dense)) or text.literal("decoder_sparse_step", 1) != 1
-    shared = inner * text.count("n_shared_experts", MAX_COUNT)
-    widths = {
-        "dense": text.count("intermediate_size", MAX_WIDTH) if has_dense else 0,
-        "shared": text.count("shared_expert_intermediate_size", MAX_WIDTH, shared),
-        "wide": 2 * inner * text.flag("use_double_wide_mlp"),
-    }
-    linears = {}
-    for name, width in widths.items():
-        if width not in (0, inner):
-            linears[f"{name}_gate_up"] = 2 * width, shape.hidden_size
-            linears[f"{name}_down"] = shape.hidden_size, width
-    return linears
-
-
-def _dtype(whole: Fields, text: Fields) -> str:
-    # transformers loads the whole model in the outer dtype.
-    for fields in (whole, text):
-        key = fields.first("dtype", "torch_dtype")
-        if key in fields:
-            spelling = fields.text(key).removeprefix("torch.")
-            if spelling not in _DTYPES:
-                raise fields.wrong(key, "bfloat16, float16 or float32")
-            return _DTYPES[spelling]
-    return "bfloat16"
+        self.read.add("partial_rotary_factor")
+        if trained := self.values.get("original_max_position_embeddings"):
+            values["original_max_position_embeddings"] = trained
+        return Fields(values, rope.path)

@@ -2,36 +2,64 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import traceback
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tecore.api import paged
-from tecore.api.kv_cache import KVCache
+from tecore.api import dispatch, paged
+from tecore.api.quantize import check_quantize
 from tecore.catalog.spec import Spec
-from tecore.models.architecture import MAX_LENGTH
 from tecore.models.checkpoints import describe_checkpoint, naming, open_checkpoint
 from tecore.models.checkpoints.declared import DeclaredCheckpoint
-from tecore.models.checkpoints.live import LiveCheckpoint, Parts
-from tecore.models.matrices import check_quantize
+from tecore.models.config import MAX_LENGTH
+from tecore.models.graph import Options
 from tecore.models.network import Network
-from tecore.models.sequences import BLOCK, Pool, Sequence, Store
-from tecore.models.sources import locate
-from tecore.models.step import MAX_TOKENS, Piece, Step
+from tecore.models.sequence import Sequence
+from tecore.models.sources import Source, locate
+from tecore.models.states import files
+from tecore.models.states.store import Snapshot, Store
+from tecore.models.step import MAX_TOKENS, Request, Step
+from tecore.models.trace import Trace
+from tecore.models.tracer import trace_model
+from tecore.text.token_ids import token_ids
+from tecore.text.tokenizer import Tokenizer
 
-_FIRST_LENGTH = 2048  # tokens, before the caches and the rotary tables first grow
+_DEFAULT_KV = "scaled16"
+_FIRST_LENGTH = 2048  # tokens, before a step's tables first grow
+
+
+@dataclass
+class _Job:
+    """One sequence's share of a call."""
+
+    sequence: Sequence
+    new: array[int]
+    wanted: int  # how many of the new tokens' results are returned
+    snapshot: Snapshot  # as the call has left it so far
+
+
+class _Piece(NamedTuple):
+    job: _Job
+    start: int
+    stop: int
 
 
 class Decoder:
     """A model from a Hugging Face name, a folder of safetensors, or a GGUF file.
 
     `quantize` is "int4", "int8-grouped" or "int8", for a model that is stored as floats. Keys and
-    values are kept as `kv_dtype`. With `deterministic`, a sequence's logits have the same bits in
-    any batch and on any number of threads.
+    values are kept as `kv_dtype`, and all sequences together hold at most `max_cache_bytes`. With
+    `deterministic`, a sequence's logits have the same bits in any batch and on any number of
+    threads.
     """
+
+    _source: Source | None = None
 
     def __init__(
         self,
@@ -41,62 +69,45 @@ class Decoder:
         *,
         deterministic: bool = False,
         progress: bool = True,
+        max_cache_bytes: int | None = None,
     ) -> None:
         check_quantize(quantize)
-        kv_dtype = _kv_dtype(kv_dtype)
-        located = locate(source)
-        with naming(located):
-            network = Network(open_checkpoint(located), quantize)
-            self._start(network, kv_dtype, deterministic, progress)
+        options = options_of(kv_dtype, deterministic)
+        if max_cache_bytes is not None and paged.integer(max_cache_bytes, "max_cache_bytes") < 1:
+            raise ValueError(f"max_cache_bytes is {max_cache_bytes}; wanted 1 or more, or None")
+        self._source = locate(source)
+        with naming(self._source):
+            trace = trace_model(open_checkpoint(self._source), quantize)
+            self._start(trace, options, Store(max_cache_bytes), progress)
+
+    @classmethod
+    def _of(cls, trace: Trace, options: Options, store: Store | None = None) -> Decoder:
+        decoder = cls.__new__(cls)
+        decoder._start(trace, options, store or Store())
+        return decoder
 
     @classmethod
     def _random(
         cls, source: str | os.PathLike[str], quantize: str | None = None, kv_dtype: str = "auto"
     ) -> Decoder:
         """A preset's or a config's model with random weights, for timing."""
-        decoder = cls.__new__(cls)
-        network = Network(DeclaredCheckpoint(locate(source).config()), quantize)
-        decoder._start(network, _kv_dtype(kv_dtype))
-        return decoder
+        checkpoint = DeclaredCheckpoint(locate(source).config())
+        return cls._of(trace_model(checkpoint, quantize), options_of(kv_dtype))
 
-    @classmethod
-    def _from_parts(
-        cls,
-        config: Mapping[str, Any],
-        parts: Parts,
-        kv_dtype: str = "auto",
-        free_windows: bool = True,
-    ) -> Decoder:
-        """A decoder over layers that somebody else has packed, and goes on using."""
-        decoder = cls.__new__(cls)
-        network = Network(LiveCheckpoint(config, parts), None)
-        decoder._start(network, _kv_dtype(kv_dtype), free_windows=free_windows)
-        return decoder
-
-    def _start(
-        self,
-        network: Network,
-        kv_dtype: str,
-        deterministic: bool = False,
-        progress: bool = False,
-        free_windows: bool = True,
-    ) -> None:
-        shape = network.architecture.shape
-        sizes = _FIRST_LENGTH // BLOCK, shape.num_kv_heads, shape.head_dim, BLOCK
-        options: dict[str, Any] = {"kv_dtype": kv_dtype, "deterministic": deterministic}
-        caches: dict[int | None, dict[int, KVCache]] = {}
-        for index, kind in enumerate(network.architecture.layers):
-            cache = KVCache(*sizes, "float32", **options, _heads=shape.num_heads)
-            caches.setdefault(kind.window, {})[index] = cache
-        network.pack(progress, any_order=not deterministic)
-        self._network, self._long_after = network, network.architecture.long_after
-        self._store = Store([Pool(*each, free_windows) for each in caches.items()])
-        self._length = _FIRST_LENGTH
-        self._step = Step(network, self._store.pools, self._length)
+    def _start(self, trace: Trace, options: Options, store: Store, progress: bool = False) -> None:
+        self._network, self._store = Network(trace), store
+        options = _as_loaded(self._network, options)
+        self._steps: dict[bool, Step] = {}  # by whether it ends in the hidden states
+        with dispatch.compiling(self._network.specs(options, hidden=False), progress):
+            self._network.pack(progress, any_order=not options.deterministic)
+            for node in self._network.nodes:
+                node.attach(store, options)
+            self._step_for(0, hidden=self._network.head is None)
+        store.fingerprint = trace.checkpoint.fingerprint(trace.quantize, options.kv_dtype)
 
     @property
     def vocab_size(self) -> int:
-        return self._network.architecture.shape.vocab_size
+        return self._network.config.vocab_size
 
     @property
     def nbytes(self) -> int:
@@ -104,18 +115,17 @@ class Decoder:
         return self._network.nbytes
 
     @property
-    def _step_bytes(self) -> int:
-        """The bytes of weights that one decoded token reads."""
-        network = self._network
-        return network.head.nbytes + sum(int(x.nbytes * x.share) for x in network.in_layers())
+    def cache_bytes(self) -> int:
+        """What its sequences hold now. Memory that they share counts once."""
+        return self._store.nbytes
 
-    @property
-    def _token_weights(self) -> int:
-        """How many weights a token is multiplied by, before the head."""
-        return sum(int(each.size * each.share) for each in self._network.in_layers())
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        """The model's own, which is read on first use."""
+        return Tokenizer(self._source)
 
     def __repr__(self) -> str:
-        layers = len(self._network.blocks)
+        layers = self._network.config.num_hidden_layers
         return f"<tecore.Decoder of {layers} layers, {self.nbytes / 1e6:,.0f} MB>"
 
     def __reduce__(self) -> Any:
@@ -123,116 +133,163 @@ class Decoder:
 
     def sequence(self) -> Sequence:
         """An empty sequence. Its memory goes back to the decoder when it is dropped."""
-        return Sequence(self._store)
+        return Sequence(self._store, self._store.empty())
+
+    def restore(self, path: str | os.PathLike[str]) -> Sequence:
+        """A sequence from its `save`. A damaged file, or another model's, raises ValueError."""
+        return Sequence(self._store, files.read(path, self._store))
 
     def extend(
-        self, sequences: Iterable[Sequence], tokens: Iterable[Any], *, all_logits: bool = False
+        self,
+        sequences: Iterable[Sequence],
+        tokens: Iterable[Any],
+        *,
+        all_logits: bool = False,
+        last: int = 1,
+        hidden: bool = False,
     ) -> np.ndarray:
         """Append tokens[i] to sequences[i], and return the float32 logits of what follows each.
 
-        The result is [sequences, vocabulary], or with `all_logits` [all new tokens, vocabulary].
-        If it raises, every sequence is as it was.
+        Each sequence gives a row for each of its `last` new tokens, or with `all_logits` for all of
+        them. With `hidden`, the rows are the final hidden states instead. If it raises, every
+        sequence is as it was.
         """
-        with self._store.lock:
-            work = self._checked(sequences, tokens, all_logits)
-            rows = sum(len(new) for _, _, new in work) if all_logits else len(work)
-            logits = np.empty((rows, self.vocab_size), np.float32)
-            self._store.collect()
-            try:
-                for sequence, _, new in work:
-                    sequence._tokens.extend(new)
-                    if sequence._long != (0 < self._long_after < len(sequence)):
-                        sequence._keep(0)
-                        sequence._long = not sequence._long
-                done = 0
-                for pieces in _steps(work, all_logits):
-                    done += self._run(pieces, logits[done:])
-            except BaseException:
-                for sequence, before, _ in work:
-                    sequence.truncate(before)
-                raise
-            return logits
+        if not (hidden or self._network.head):
+            raise ValueError("this checkpoint has no head, and so no logits; pass hidden=True")
+        jobs = self._jobs(sequences, tokens, None if all_logits else last)
+        replaced: list[tuple[Sequence, Snapshot]] = []
+        try:
+            claimed = [job.sequence for job in jobs]
+            return self._store.turns.claim(claimed, self._extend, jobs, bool(hidden), replaced)
+        except BaseException as error:
+            for sequence, snapshot in replaced:
+                sequence._snapshot = snapshot
+            # Whoever keeps the exception must not keep this call's blocks with it.
+            jobs.clear()
+            traceback.clear_frames(error.__traceback__)
+            raise
 
-    def _run(self, pieces: list[Piece], room: np.ndarray) -> int:
-        """One step. Returns how many rows of `room` it filled."""
-        wanted = longest = 0
-        for sequence, start, stop, is_wanted in pieces:
-            for pages in sequence._pages:
-                pages.reserve(start, stop)
-            wanted += (stop - start) * is_wanted
-            longest = max(longest, stop)
-        if not self._step.serves(longest):
-            length = max(self._length, 1 << (longest - 1).bit_length())
-            self._step, self._length = Step(self._network, self._store.pools, length), length
-        self._step.run(sorted(pieces, key=lambda piece: not piece.wanted), room[:wanted])
-        for sequence, _, stop, _ in pieces:
-            sequence._cached = stop
-            for pages in sequence._pages:
-                pages.slide(stop)
-        return wanted
+    def _extend(
+        self, jobs: list[_Job], hidden: bool, replaced: list[tuple[Sequence, Snapshot]]
+    ) -> np.ndarray:
+        for job in jobs:
+            job.snapshot = self._with_tokens(job.sequence._snapshot.settled(), job.new)
+        nodes = self._network.hidden_nodes if hidden else self._network.nodes
+        out = np.empty((sum(job.wanted for job in jobs), nodes[-1].result.width), np.float32)
+        done = 0
+        for pieces in _steps(jobs):
+            done += self._store.turns.take(self._run, pieces, out[done:], hidden)
+        replaced += [(job.sequence, job.sequence._snapshot) for job in jobs]
+        for job in jobs:
+            job.sequence._snapshot = job.snapshot
+        return out
 
-    def _checked(
-        self, sequences: Any, tokens: Any, may_be_empty: bool
-    ) -> list[tuple[Sequence, int, array[int]]]:
-        """Each sequence, with its present length and its new tokens."""
+    def _with_tokens(self, snapshot: Snapshot, new: array[int]) -> Snapshot:
+        if (length := len(snapshot.tokens) + len(new)) > MAX_LENGTH:
+            raise ValueError(f"a sequence would pass {MAX_LENGTH:,} tokens")
+        is_long = 0 < self._network.long_after < length
+        _, cached, states, *_ = snapshot if is_long == snapshot.is_long else snapshot.cut(0)
+        return Snapshot(snapshot.tokens + new, cached, states, is_long)
+
+    def _run(self, pieces: list[_Piece], out: np.ndarray, hidden: bool) -> int:
+        """One step. Returns how many rows of `out` it filled."""
+        store, requests = self._store, list[Request]()
+        for job, start, stop in pieces:
+            tokens, _, states, is_long, _ = job.snapshot
+            wanted = max(stop - max(start, len(tokens) - job.wanted), 0)
+            states = store.reserved(states, start, stop)
+            requests.append(Request(tokens[start:stop], start, wanted, states, is_long))
+        count = sum(each.wanted for each in requests)
+        self._step_for(max(each.stop for each in pieces), hidden).run(requests, out[:count])
+        for (job, _, stop), request in zip(pieces, requests, strict=True):
+            states = tuple(each.advanced(stop, store.history) for each in request.states)
+            job.snapshot = job.snapshot._replace(cached=stop, states=states)
+        return count
+
+    def _step_for(self, length: int, hidden: bool) -> Step:
+        step = self._steps.get(hidden)
+        if step is None or not step.serves(length):
+            least = step.length if step else _FIRST_LENGTH
+            self._steps = {}  # which lets go of the caches from before they grew
+            step = self._new_step(max(least, 1 << (length - 1).bit_length()), hidden)
+            self._steps[hidden] = step
+        return step
+
+    def _new_step(self, length: int, hidden: bool = False) -> Step:
+        network = self._network
+        nodes = network.hidden_nodes if hidden else network.nodes
+        return Step(nodes, self._store.pools, length, 2 if network.long_after else 1)
+
+    def _jobs(self, sequences: Any, tokens: Any, last: int | None) -> list[_Job]:
         if isinstance(sequences, Sequence):
             raise TypeError("sequences must be a list, as in extend([sequence], [tokens])")
+        if last is not None and (last := paged.integer(last, "last")) < 0:
+            raise ValueError(f"last is {last}; wanted 0 or more")
         sequences, tokens = list(sequences), list(tokens)
-        work = []
+        jobs = []
         for index, (sequence, given) in enumerate(zip(sequences, tokens, strict=False)):
             if not isinstance(sequence, Sequence):
                 found = type(sequence).__name__
                 raise TypeError(f"sequences[{index}] is of type {found}; wanted a sequence()")
             if sequence._store is not self._store:
                 raise ValueError(f"sequences[{index}] belongs to another Decoder")
-            new = _token_ids(given, index, self.vocab_size)
-            if not (new or may_be_empty):
+            new = token_ids(given, f"tokens[{index}]", self.vocab_size)
+            if last and not new:
                 raise ValueError(f"tokens[{index}] is empty, so there are no logits to return")
-            if len(sequence) + len(new) > MAX_LENGTH:
-                raise ValueError(f"sequences[{index}] would pass {MAX_LENGTH:,} tokens")
-            work.append((sequence, len(sequence), new))
+            if last and last > len(new):
+                raise ValueError(f"last is {last}, but tokens[{index}] has only {len(new)}")
+            jobs.append(_Job(sequence, new, len(new) if last is None else last, sequence._snapshot))
         if len(sequences) != len(tokens):
             raise ValueError(f"got {len(sequences)} sequences, but {len(tokens)} lists of tokens")
         if len(set(sequences)) != len(sequences):
             raise ValueError("a sequence is given twice; fork it to continue it in two ways")
-        return work
+        return jobs
 
 
-def _kv_dtype(given: Any) -> str:
-    return paged.kv_format(given, "float16").name
+def options_of(kv_dtype: Any = "auto", deterministic: bool = False) -> Options:
+    return Options(paged.kv_format(kv_dtype, _DEFAULT_KV).name, bool(deterministic))
 
 
-def _token_ids(given: Any, index: int, vocabulary: int) -> array[int]:
-    try:
-        if isinstance(given, str | bytes):
-            raise TypeError("it is text, which a tokenizer must encode first")
-        ids = list(given.tolist() if hasattr(given, "tolist") else given)
-        if ids and not 0 <= min(ids) <= max(ids) < vocabulary:
-            bad = next(each for each in ids if not 0 <= each < vocabulary)
-            raise ValueError(f"tokens[{index}] holds {bad}; wanted ids from 0 to {vocabulary - 1}")
-        return array("i", ids)
-    except TypeError as error:
-        raise TypeError(f"tokens[{index}] must be a flat list of integers: {error}") from None
+def _as_loaded(network: Network, options: Options) -> Options:
+    """A library of release 0.2.0 was built for a cache in float16, and holds no other."""
+    older = replace(options, kv_dtype="float16")
+
+    def is_served(each: Options) -> bool:
+        attention = (x for x in network.specs(each, hidden=False) if x.op == "attention")
+        return any(map(dispatch.is_loaded, attention))
+
+    is_default = options.kv_dtype == _DEFAULT_KV
+    return older if is_default and is_served(older) and not is_served(options) else options
 
 
-def _steps(work: list[tuple[Sequence, int, array[int]]], all_logits: bool) -> Iterator[list[Piece]]:
-    """Where a sequence is cut does not depend on the others, so neither do its logits."""
-    pieces: list[Piece] = []
+def _steps(jobs: list[_Job]) -> Iterator[list[_Piece]]:
+    """Where a sequence is cut does not depend on the others, so neither do its logits.
+
+    Only a sequence's last piece can share a step, so none is in a step twice.
+    """
+    pieces: list[_Piece] = []
     room = MAX_TOKENS
-    for sequence, before, new in work:
-        end = len(sequence)
-        first_wanted = before if all_logits else end - 1
-        start = sequence._cached if new else end
-        while start < end:
-            wanted = start >= first_wanted
-            stop = min(start + MAX_TOKENS, end if wanted else first_wanted)
+    for job in (each for each in jobs if each.new):
+        end = len(job.snapshot.tokens)
+        for start in range(job.snapshot.cached, end, MAX_TOKENS):
+            stop = min(start + MAX_TOKENS, end)
             if stop - start > room:
                 yield pieces
                 pieces, room = [], MAX_TOKENS
-            pieces.append(Piece(sequence, start, stop, wanted))
-            start, room = stop, room - (stop - start)
+            pieces.append(_Piece(job, start, stop))
+            room -= stop - start
     if pieces:
         yield pieces
+
+
+def network_of(source: str | os.PathLike[str], quantize: str | None = None) -> Network:
+    """What such a Decoder runs. It needs no weights, unless they are a GGUF file.
+
+    Raises ValueError for a model that Decoder does not run.
+    """
+    located = locate(source)
+    with naming(located):
+        return Network(trace_model(describe_checkpoint(located), check_quantize(quantize)))
 
 
 def decoder_specs(
@@ -241,14 +298,5 @@ def decoder_specs(
     kv_dtype: str = "auto",
     deterministic: bool = False,
 ) -> list[Spec]:
-    """Every kernel that such a Decoder calls. It needs no weights, unless they are a GGUF file.
-
-    Raises ValueError for a model that Decoder does not run.
-    """
-    located = locate(source)
-    with naming(located):
-        network = Network(describe_checkpoint(located), check_quantize(quantize))
-        own = list(network.specs())
-    head_dim = network.architecture.shape.head_dim
-    attention = paged.specs("float32", head_dim, _kv_dtype(kv_dtype), deterministic)
-    return list(dict.fromkeys([*own, *attention]))
+    """Every kernel that such a Decoder calls."""
+    return network_of(source, quantize).specs(options_of(kv_dtype, deterministic))

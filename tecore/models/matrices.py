@@ -14,7 +14,6 @@ import numpy as np
 
 from tecore.api.grouped import GroupedLinear
 from tecore.api.layers import Layer, QuantLinear
-from tecore.api.quantize import check_quantize as check_quantize
 from tecore.api.quantize import quantiser_specs, quantized_layer
 from tecore.catalog.spec import Spec
 from tecore.formats.format import WHOLE_ROW
@@ -138,7 +137,12 @@ class Matrix:
         return replace(self, read=lambda: self.read() | {"bias": read().astype(np.float32)})
 
     def reordered(self, rows: np.ndarray) -> Matrix:
-        return replace(self, read=lambda: {key: each[rows] for key, each in self.read().items()})
+        """Those of its rows, in that order."""
+
+        def read() -> Rows:
+            return {key: each[rows] for key, each in self.read().items()}
+
+        return replace(self, n=len(rows), read=read)
 
     def quantized(self, quantize: str | None) -> Matrix:
         if quantize is None:

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from tecore.models.config import shape_from_config
-from tecore.models.shape import ModelShape
-
 _COLUMNS = (
     "model_type",
     "hidden_size",
@@ -34,6 +31,4 @@ PRESET_CONFIGS: dict[str, dict[str, Any]] = {
     name: dict(zip(_COLUMNS, row, strict=True)) | _OTHER_FIELDS.get(name, {})
     for name, row in _ROWS.items()
 }
-PRESETS: dict[str, ModelShape] = {
-    name: shape_from_config(name, config) for name, config in PRESET_CONFIGS.items()
-}
+PRESETS = tuple(PRESET_CONFIGS)

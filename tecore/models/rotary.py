@@ -14,7 +14,10 @@ _FIELDS = {
     "default": "factor",
     "linear": "factor",
     "llama3": "factor low_freq_factor high_freq_factor",
-    "yarn": "factor attention_factor beta_fast beta_slow mscale mscale_all_dim truncate finetuned",
+    # transformers ignores attn_factor, which DeepSeek's distilled models carry.
+    "yarn": "factor attention_factor beta_fast beta_slow mscale mscale_all_dim truncate finetuned "
+    "attn_factor",
+    "proportional": "factor",
     "longrope": "factor attention_factor short_factor long_factor",
 }
 
@@ -45,7 +48,8 @@ def read_rotary(rope: Fields, head_dim: int, context: float) -> Rotary:
             raise ValueError(f"{rope.path}{key} is missing, and {unknown} means nothing without it")
         raise rope.unsupported(unknown)
     share = rope.number("partial_rotary_factor", 1.0)
-    if share > 1 or (width := int(head_dim * share)) < 2 or width % 2:
+    width = head_dim if kind == "proportional" else int(head_dim * min(share, 1))
+    if share > 1 or width < 2 or width % 2:
         raise rope.wrong("partial_rotary_factor", f"an even number of {head_dim} channels")
     theta = rope.number("rope_theta")
     if theta <= 1:
@@ -55,6 +59,9 @@ def read_rotary(rope: Fields, head_dim: int, context: float) -> Rotary:
 
     if kind == "default":
         return Rotary(tuple(plain))
+    if kind == "proportional":  # the whole head is paired, but only the fastest pairs turn
+        turning = np.arange(len(plain)) < int(share * head_dim // 2)
+        return Rotary(tuple(plain * turning / rope.number("factor", 1.0)))
     if kind == "linear":
         return Rotary(tuple(plain / rope.number("factor")))
     if kind == "llama3":
@@ -71,21 +78,23 @@ def _ramp(x: np.ndarray, low: float, high: float) -> np.ndarray:
     return np.clip((x - low) / (high - low or 1e-3), 0, 1)
 
 
+def yarn_gain(factor: float, weight: float = 1) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
 def _yarn(rope: Fields, plain: np.ndarray, theta: float, trained: float, factor: float) -> Rotary:
     def pair_that_turns(times: float) -> float:
         return len(plain) * math.log(trained / (2 * math.pi * times), theta)
-
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
 
     low = pair_that_turns(rope.number("beta_fast", 32))
     high = pair_that_turns(rope.number("beta_slow", 1))
     if rope.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     slowed = _ramp(np.arange(len(plain)), max(low, 0), min(high, 2 * len(plain) - 1))
-    usual = gain(1)
+    usual = yarn_gain(factor)
     if rope.literal("mscale") and rope.literal("mscale_all_dim"):
-        usual = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
+        own, of_all = (yarn_gain(factor, rope.number(x)) for x in ("mscale", "mscale_all_dim"))
+        usual = own / of_all
     frequencies = plain * (1 - slowed + slowed / factor)
     return Rotary(tuple(frequencies), rope.number("attention_factor", usual))
 

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tecore.runtime.abi import Binding
@@ -76,17 +75,6 @@ def record(function: Callable[[], Any]) -> tuple[Any, list[RecordedCall]]:
         return function(), calls
     finally:
         _recordings.pop(thread, None)
-        _set_counts()
-
-
-@contextmanager
-def recorded() -> Iterator[list[RecordedCall]]:
-    calls = _recordings[threading.get_ident()] = []
-    try:
-        _set_counts()
-        yield calls
-    finally:
-        del _recordings[threading.get_ident()]
         _set_counts()
 
 

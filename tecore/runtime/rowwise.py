@@ -50,8 +50,10 @@ class RowwiseOp:
         key: Any = self._definition.version()
         for n in self._arrays:
             key = key, getattr(values[n], "dtype", values[n] is None)
-        run, outline, passed = self._memo.get(key) or self._plan(key, values)
         x = values[0]
+        if (plan := self._memo.get(key)) is None and hasattr(x, "__tecore_apply__"):
+            return x.__tecore_apply__(self, values)  # a symbolic value, in a family's function
+        run, outline, passed = plan or self._plan(key, values)
         if passed:
             values = [values[n] for n in passed]
         if outline.is_tuple:

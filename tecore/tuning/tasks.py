@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -13,7 +14,10 @@ from tecore.catalog.op import Use
 from tecore.catalog.sample import MAX_DECODE_TOKENS
 from tecore.catalog.spec import Spec
 from tecore.models import ModelShape
-from tecore.models.architecture import Architecture, Routing
+from tecore.models.graph import Options
+from tecore.models.mixture import Mixture
+from tecore.models.network import Network
+from tecore.models.shape import labelled
 
 _USUAL_TOKENS = 1, 16, 48, 512
 _FEW_ROWS = 2, 4, 5, 8  # of drafts and small batches, for which a matmul has other tiles
@@ -23,6 +27,11 @@ _BLOCK_SIZE = 32  # KVCache's default
 # work; with fewer, packing the rows would count for too much.
 _SEARCH_WEIGHTS, _FEWEST_COLUMNS = 1 << 21, 384
 _SAMPLE_CHOSEN = 2  # the experts that each token of a routed op's sample meets
+
+
+class Routing(NamedTuple):
+    experts: int
+    chosen: int
 
 
 class Work(NamedTuple):
@@ -123,7 +132,7 @@ def of_use(spec: Spec, use: Use, tokens: Sequence[int] | None, layers: int = 1) 
         if all(case.regime != regime for case in asked)
     ]
     cases = sorted([*asked, *guards], key=lambda case: case.tokens)
-    return Workload(cases, use.per_layer * layers or 1)
+    return Workload(cases, round(use.per_layer * layers) or 1)
 
 
 def one_for_each_record(workloads: Sequence[Workload]) -> list[Workload]:
@@ -159,22 +168,20 @@ def of_both(decoder: Sequence[Workload], single: Sequence[Workload]) -> list[Wor
     return list(found.values())
 
 
-def of_decoder(
-    architecture: Architecture, specs: Sequence[Spec], tokens: Sequence[int] | None
-) -> list[Workload]:
+def of_decoder(network: Network, options: Options, tokens: Sequence[int] | None) -> list[Workload]:
     """Its products and its attention, without what is fused into them, which has no knobs."""
-    model, workloads = architecture.shape, []
-    labels = {sizes: name for name, sizes in model.linears.items()}
-    routing = next(filter(None, (layer.routing for layer in architecture.layers)), None)
-    for spec in dict.fromkeys(unfused(each.hinted()) for each in specs):
-        op, sizes = all_ops()[spec.op], dict(spec.sizes)
-        if not (op.group and op.record):
-            continue
-        uses, mixture = list(op.in_model(model)), routing if "experts" in op.settings else None
-        if "n" in sizes:
-            label = labels.get((sizes["n"] // (mixture.experts if mixture else 1), sizes["k"]), "")
-            uses = [Use(sizes, label, int(label != "lm_head"))]
-        for use in uses:
-            workload = of_use(spec, use, tokens, model.num_layers)
-            workloads.append(workload._replace(routing=mixture))
+    calls: Counter[tuple[Spec, str, Routing | None]] = Counter()
+    for node in network.nodes:
+        labels = {shape: name for each in node.weights for name, shape in labelled(each)}
+        mixtures = (each for each in node.weights if isinstance(each, Mixture))
+        routing = next((Routing(each.count, each.chosen) for each in mixtures), None)
+        for spec in map(unfused, node.specs(options)):
+            op, sizes = all_ops()[spec.op], dict(spec.sizes)
+            if op.group and op.record:
+                shape = sizes.get("n", 0) // (routing.experts if routing else 1), sizes.get("k", 0)
+                calls[spec, labels.get(shape, ""), routing] += 1
+    workloads = []
+    for (spec, label, routing), count in calls.items():
+        use = Use(dict(spec.sizes), label, int(label != "lm_head"))
+        workloads.append(of_use(spec.hinted(), use, tokens, count)._replace(routing=routing))
     return one_for_each_record(workloads)

@@ -19,6 +19,7 @@ import itertools
 import json
 import os
 import tempfile
+from array import array
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
@@ -33,11 +34,13 @@ from tecore import ir  # noqa: E402
 from tecore.compiler import lowering, pool  # noqa: E402
 from tecore.formats.kv import GROUP  # noqa: E402
 from tecore.formats.weights import weight_format  # noqa: E402
-from tecore.models import projections  # noqa: E402
+from tecore.models import mixture, projections  # noqa: E402
 from tecore.models.checkpoints.declared import DeclaredCheckpoint  # noqa: E402
+from tecore.models.decoder import options_of  # noqa: E402
 from tecore.models.matrices import Blocks  # noqa: E402
-from tecore.models.network import Network  # noqa: E402
 from tecore.models.presets import PRESET_CONFIGS  # noqa: E402
+from tecore.models.states.store import Snapshot  # noqa: E402
+from tecore.models.tracer import trace_model  # noqa: E402
 from tecore.runtime import arrays  # noqa: E402
 from tecore.schedules.attention import item, plan  # noqa: E402
 from tecore.schedules.gemm import driver, forms, grouped, packing, plain, routed, sharing  # noqa: E402
@@ -203,17 +206,17 @@ class Hollow(DeclaredCheckpoint):
         super().__init__(config)
         self.kind = kind
 
-    def matrix(self, role, layer, n, k):
-        matrix = super().matrix(role, layer, n, k)
-        return replace(matrix, form=Blocks(self.kind)) if self.kind and role != "router" else matrix
+    def _matrix(self, module, *sizes):
+        matrix, is_router = super()._matrix(module, *sizes), module.endswith(".gate")
+        return replace(matrix, form=Blocks(self.kind)) if self.kind and not is_router else matrix
 
 
-def hollow_layer(matrix, **fused):
+def hollow_layer(matrix):
     form = weight_format(matrix.format)
     row = np.zeros(matrix.k // form.block * form.file_bytes, np.uint8) if form.grouped else None
     row = np.zeros(matrix.k, arrays.NUMPY_DTYPES["bfloat16"]) if row is None else row
     rows = np.broadcast_to(row, (matrix.n, len(row)))
-    return matrix.form.layer({"data": rows, "weight": rows})._fused(**fused)
+    return matrix.form.layer({"data": rows, "weight": rows})._fused()
 
 
 def traced_steps(config, kind, threads, layers):
@@ -221,20 +224,21 @@ def traced_steps(config, kind, threads, layers):
     tecore.set_num_threads(threads)
     TRACE.packers.clear()
     TRACE.start(threads)
-    decoder = tecore.Decoder.__new__(tecore.Decoder)
-    decoder._start(Network(Hollow(config | {"num_hidden_layers": layers}, kind), None), "float16")
-    for (use, _), scores in decoder._step._buffers.items():
-        if use == "scores":  # which no matmul will overwrite
+    checkpoint = Hollow(config | {"num_hidden_layers": layers}, kind)
+    decoder = tecore.Decoder._of(trace_model(checkpoint), options_of("float16"))
+    for scores in decoder._steps[False].memory.values():
+        if scores.shape[1] == config.get("num_experts"):  # which no matmul will overwrite
             scores[...] = np.random.default_rng(0).standard_normal(scores.shape)
     steps = {}
     for name, (batch, cached, new) in STEPS.items():
         sequences = [decoder.sequence() for _ in range(batch)]
         for sequence in sequences:
-            sequence._adopt([0] * cached)
+            states = decoder._store.reserved(sequence._snapshot.states, 0, cached)
+            sequence._snapshot = Snapshot(array("i", [0] * cached), cached, states)
         TRACE.start(threads)
         decoder.extend(sequences, [[0] * new] * batch)
         steps[name] = TRACE.stages, TRACE.local_share()
-        del sequences, sequence
+        del sequences, sequence, states
     return steps
 
 
@@ -257,7 +261,7 @@ def measure(model, kind, threads):
 
 if __name__ == "__main__":
     instrument()
-    projections._packed = hollow_layer
+    projections.packed = mixture.packed = hollow_layer
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TECORE_CACHE_DIR"] = folder  # these kernels must not enter a real cache
         for case in itertools.product(MODELS, (None, "Q4_K"), THREADS):

@@ -23,13 +23,13 @@ actions = st.tuples(st.sampled_from(["extend", "extend", "fork", "cut", "undo", 
 
 
 def check_books(decoder, sequences):
-    """Each block is free or is counted once for each sequence that holds it."""
-    decoder._store.collect()
+    """A block is in use just if a sequence holds it, and is written in place only by its owner."""
     for nth, pool in enumerate(decoder._store.pools):
-        pages = (each._pages[nth] for each in sequences)
-        held = collections.Counter(block for each in pages for block in each.blocks[each.first :])
-        assert pool.users == [held[block] for block in range(len(pool.users))]
-        assert sorted([*pool._free, *held]) == list(range(len(pool.users)))
+        pages = [each._snapshot.states[nth] for each in sequences]
+        held = collections.Counter(block for each in pages for block in each.table[each.first :])
+        assert pool.in_use == len(held)
+        own = (block for each in pages for block in each.table[max(each.first, each.common) :])
+        assert all(held[block] == 1 for block in own)
 
 
 @pytest.mark.parametrize(("model", "kv_dtype"), CASES)

@@ -15,8 +15,8 @@ from tiny_models import DATA, all_logits, error_of, logits_of, open_exact, saved
 import tecore
 from tecore.models import read_model
 from tecore.models.checkpoints import open_checkpoint
-from tecore.models.network import Network
 from tecore.models.sources import locate
+from tecore.models.tracer import trace_model
 
 gguf = pytest.importorskip("gguf")
 safetensors = pytest.importorskip("safetensors.numpy")
@@ -110,7 +110,7 @@ def test_a_gguf_file_that_is_cut_off(share, tmp_path):
         ((np.zeros((32, 32), np.float32), None), {}, r"shape \[32, 32\].*\[32, 64\]"),
         ((np.zeros((32, 64), np.int8), None), {}, r"ffn_down\.weight has type I8"),
         (None, {"llama.attention.clamp_kqv": 8.0}, "clamp_kqv"),
-        (None, {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 2.0}, "factor"),
+        (None, {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 2.0}, "factor"),
         (None, {"llama.block_count": 1}, r"no use for the tensor blk\.1\."),
         (None, {"general.architecture": "mamba"}, "architecture 'mamba'"),
     ],
@@ -207,12 +207,12 @@ def test_weights_that_are_cut_off_or_absent(folder):
 def assert_holds_the_weights_of(model, folder):
     """Each matrix, packed and read back. That needs fewer kernels than running it, and is exact."""
     checkpoint = open_checkpoint(locate(folder))
-    for role in "q", "k", "v", "o", "gate", "up", "down":
-        expected = model.get_submodule(checkpoint.name(role, 0)).weight.detach().numpy()
-        matrix = checkpoint.matrix(role, 0, *expected.shape)
+    for name in (name for name, _ in model.named_modules() if name.endswith("_proj")):
+        expected = model.get_submodule(name).weight.detach().numpy()
+        matrix = checkpoint.matrix(name, *expected.shape)
         found = matrix.form.layer(matrix.read()).rows(np.arange(len(expected)))
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-7)
-    Network(open_checkpoint(locate(folder)), None)  # which accounts for every tensor
+    trace_model(open_checkpoint(locate(folder)))  # which accounts for every tensor
 
 
 def on_its_grid(name):

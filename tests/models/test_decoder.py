@@ -14,8 +14,10 @@ from tiny_models import MODELS, SIZES, TOKENS, all_logits, error_of, logits_of, 
 import tecore
 from tecore.models import step
 from tecore.models.checkpoints.declared import DeclaredCheckpoint
-from tecore.models.network import Network
-from tecore.models.sequences import BLOCK, UNDO
+from tecore.models.decoder import options_of
+from tecore.models.states.pages import BLOCK
+from tecore.models.states.store import HISTORY
+from tecore.models.tracer import trace_model
 
 EXACT = 1e-4  # float32 throughout
 LONG = np.random.default_rng(0).integers(0, 96, 2300).tolist()
@@ -28,7 +30,6 @@ def llama():
 
 def blocks_in_use(decoder):
     gc.collect()
-    decoder._store.collect()
     return [pool.in_use for pool in decoder._store.pools]
 
 
@@ -116,10 +117,10 @@ def test_a_window_frees_its_blocks_and_any_truncation_is_still_right():
     sequence = decoder.sequence()
     decoder.extend([sequence], [LONG[:1500]])
     windowed, full = blocks_in_use(decoder)
-    assert windowed <= (UNDO + 9) // BLOCK + 2 < full
-    for length, recomputed in (1500 - UNDO, False), (700, True):
+    assert windowed <= (HISTORY + 9) // BLOCK + 2 < full
+    for length, recomputed in (1500 - HISTORY, False), (700, True):
         sequence.truncate(length)
-        assert (sequence._cached != length) == recomputed
+        assert (sequence._snapshot.cached != length) == recomputed
         found = decoder.extend([sequence], [LONG[length : length + 2]], all_logits=True)
         assert error_of(found, expected[length : length + 2]) < 10 * EXACT
 
@@ -156,7 +157,7 @@ def test_other_mistakes(llama):
         (lambda: open_exact(folder).extend([sequence], [[1]]), ValueError, "another Decoder"),
         (lambda: sequence.truncate(1), ValueError, "length is 1"),
         (lambda: sequence.truncate(-1), ValueError, "length is -1"),
-        (lambda: pickle.dumps(sequence), TypeError, "store its tokens"),
+        (lambda: pickle.dumps(sequence), TypeError, "use its `save`"),
         (lambda: copy.deepcopy(llama), TypeError, "open its source again"),
         (lambda: tecore.Decoder(folder, "int3"), ValueError, "quantize is 'int3'"),
         (lambda: tecore.Decoder(folder, kv_dtype="int4"), ValueError, "kv_dtype is 'int4'"),
@@ -213,7 +214,9 @@ def test_any_team_size(limit, tmp_path):
     assert error_of(np.load(tmp_path / "logits.npy"), logits_of(model, LONG[:400])) < EXACT
 
 
-@pytest.mark.parametrize(("kv_dtype", "bound"), [("auto", 2e-3), ("int8", 2e-2), ("fp8", 1e-1)])
+@pytest.mark.parametrize(
+    ("kv_dtype", "bound"), [("auto", 1e-3), ("float16", 2e-3), ("int8", 2e-2), ("fp8", 1e-1)]
+)
 def test_smaller_caches(kv_dtype, bound):
     model, folder = saved("llama")
     decoder = tecore.Decoder(folder, kv_dtype=kv_dtype, progress=False)
@@ -246,8 +249,7 @@ def test_many_threads_share_sums_unless_the_decoder_is_deterministic():
     checkpoint = DeclaredCheckpoint(SIZES | sizes | {"model_type": "llama"})
 
     def logits(deterministic, count):
-        decoder = tecore.Decoder.__new__(tecore.Decoder)
-        decoder._start(Network(checkpoint, None), "float32", deterministic)
+        decoder = tecore.Decoder._of(trace_model(checkpoint), options_of("float32", deterministic))
         with threads(count):
             return decoder.extend([decoder.sequence()], [TOKENS[:3]])
 

@@ -51,7 +51,7 @@ def test_the_listed_kernels_are_all_that_a_decoder_uses(source, options, monkeyp
     sequence = decoder.sequence()
     decoder.extend([sequence], [TOKENS])
     decoder.extend([sequence.fork()], [[1]])
-    used.update(decoder._step._program.specs)
+    used.update(decoder._steps[False].program.specs)
 
     # With the weights at hand, and from the config alone.
     (tmp_path / "config.json").write_bytes((folder / "config.json").read_bytes())

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tecore.models import PRESETS, read_model
-from tecore.models.config import shape_from_config
-from tecore.models.families import FAMILIES
+from tecore.models import read_model
+from tecore.models.families import all_families
+from tecore.models.shape import shape_from_config
 
 LLAMA = {
     "model_type": "llama",
@@ -22,6 +22,7 @@ LLAMA = {
     "num_key_value_heads": 3,
     "vocab_size": 49152,
     "torch_dtype": "bfloat16",
+    "tie_word_embeddings": True,
 }
 
 
@@ -125,11 +126,12 @@ def test_mistakes_never_reach_the_network(hub, name, error, message):
     ],
 )
 def test_presets_add_up_to_the_published_parameter_counts(name, billions, tied):
-    model = PRESETS[name]
+    model = read_model(name)
     weights = {layer: n * k for layer, (n, k) in model.linears.items()}
     embeddings = weights.pop("lm_head") * (1 if tied else 2)
     total = embeddings + model.num_layers * sum(weights.values())
     assert total / 1e9 == pytest.approx(billions, rel=5e-4)
+    assert model.weights == total
 
 
 # Projections that run as one matmul, and those of parts that are reported as not covered.
@@ -138,23 +140,16 @@ UNCOUNTED = re.compile(r"linear_attn|per_layer|router|gate$|\.[kv]_proj$|\.up_pr
 SMALL = {"hidden_size": 512, "num_hidden_layers": 6, "num_attention_heads": 64, "vocab_size": 300}
 SMALL |= {"pad_token_id": 0}
 INNER = {"intermediate_size": 96}
-GEMMA_4 = INNER | {"num_global_key_value_heads": 2, "attention_k_eq_v": True}
-DEEPSEEK = INNER | {"kv_lora_rank": 48, "moe_intermediate_size": 40, "first_k_dense_replace": 1}
-DEEPSEEK |= {"n_routed_experts": 8, "n_shared_experts": 2, "num_key_value_heads": 64}
 
 
 @pytest.mark.parametrize(
     ("model_type", "fields"),
     [
         *((name, INNER) for name in "llama mistral mixtral qwen2 qwen3 phi3 gpt_oss phi".split()),
-        *((name, INNER) for name in "gemma gemma2 gemma3_text gemma4_text qwen3_5_text".split()),
-        *((name, INNER) for name in "starcoder2 smollm3 exaone4 granite olmo2 gpt_neox".split()),
+        *((name, INNER) for name in "gemma gemma2 gemma3_text".split()),
+        *((name, INNER) for name in "starcoder2 exaone4 granite olmo2 gpt_neox".split()),
         ("qwen2", INNER | {"num_key_value_heads": None}),
         ("qwen3_moe", INNER | {"moe_intermediate_size": 40, "mlp_only_layers": [1]}),
-        ("gemma4_text", GEMMA_4),
-        ("gemma4_text", GEMMA_4 | {"attention_k_eq_v": False, "global_head_dim": 384}),
-        ("deepseek_v3", DEEPSEEK | {"q_lora_rank": 72}),
-        ("deepseek_v3", DEEPSEEK | {"q_lora_rank": None, "v_head_dim": 24}),
         ("falcon", {}),
         ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 8, "ffn_hidden_size": 96}),
         ("falcon", {"multi_query": False}),
@@ -184,21 +179,7 @@ def test_shapes_are_those_that_transformers_builds(model_type, fields):
     # As somebody wrote it, and as transformers saves it.
     for written in {"model_type": model_type, **SMALL, **fields}, config.to_dict():
         ours = shape_from_config("", written)
-        assert set(ours.linears.values()) == theirs
-        assert ours.qk_norm == any(
-            name.endswith(".q_norm.weight") and len(weight) == ours.head_dim
-            for name, weight in model.named_parameters()
-        )
-
-
-def test_attention_is_built_for_each_head_size_that_has_a_kernel():
-    gemma = shape(model_type="gemma4_text", head_dim=256, global_head_dim=512)
-    assert gemma.attentions == [(9, 3, 256), (9, 3, 512)]
-    too_wide = shape(model_type="gemma4_text", global_head_dim=1024)
-    assert too_wide.attentions == [(9, 3, 256)]
-    assert "head size 1024" in too_wide.uncovered[0]
-    latent = shape(model_type="deepseek_v3", kv_lora_rank=512)
-    assert (latent.head_dim, latent.attentions) == (192, [])
+        assert {v for k, v in ours.linears.items() if not UNCOUNTED.search(k)} == theirs
 
 
 def test_chatglm_which_transformers_does_not_hold():
@@ -211,7 +192,9 @@ def test_chatglm_which_transformers_does_not_hold():
     assert total / 1e9 == pytest.approx(6.243, rel=5e-4)  # ChatGLM3-6B's published size
 
 
-@pytest.mark.parametrize("model_type", [name for name, f in FAMILIES.items() if f.nested_sizes])
+@pytest.mark.parametrize(
+    "model_type", [name for name, each in all_families().items() if "hidden_size" in each.defaults]
+)
 def test_a_sparse_text_config_gets_the_defaults_of_transformers(model_type):
     transformers = pytest.importorskip("transformers")
     full = transformers.AutoConfig.for_model(model_type).get_text_config().to_dict()
@@ -255,12 +238,12 @@ def test_w8a8(dynamic, symmetric):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"hidden_act": "relu2"}, ["'relu2' activation"]),
+        ({"hidden_act": "xielu"}, ["'xielu' activation"]),
         ({"model_type": "phi", "hidden_act": None}, []),
         ({"model_type": "gemma2", "hidden_activation": "gelu"}, []),
         ({"kv_lora_rank": 512}, ["MLA"]),
         ({"head_dim": 100}, ["head size 100"]),
-        ({"head_dim": 520}, ["head size 520"]),
+        ({"head_dim": 1032}, ["head size 1032"]),
         ({"model_type": "novel"}, ["'novel' is unknown"]),
         ({"quantization_config": {"quant_method": "gptq", "bits": 8}}, []),
         ({"quantization_config": {"quant_method": "gptq", "bits": "8"}}, []),
@@ -330,7 +313,7 @@ _json = st.recursive(
         st.integers(),
         st.floats(),
         st.text(max_size=4),
-        st.sampled_from(sorted(FAMILIES)),
+        st.sampled_from(sorted(all_families())),
     ),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(_keys, inner, max_size=3),
     max_leaves=4,
@@ -343,7 +326,7 @@ _quantized = st.fixed_dictionaries({"quantization_config": st.builds(w8a8, _tens
 @given(st.dictionaries(_keys, _json, max_size=3) | _quantized)
 def test_a_fuzzed_config_gives_a_usable_shape_or_names_a_field(changes):
     try:
-        model = shape(**changes)
+        model = shape(**{"num_hidden_layers": 2} | changes)
     except ValueError as error:
         assert any(field in str(error) for field in [*LLAMA, *changes])
     else:

@@ -7,14 +7,14 @@ import pytest
 
 from tecore.catalog.op import Use
 from tecore.catalog.spec import Spec
-from tecore.models import PRESETS
-from tecore.models.architecture import Routing
+from tecore.models import read_model
 from tecore.runtime import tune_logs
 from tecore.targets import parse_target
 from tecore.tuning import tasks, verdict
 from tecore.tuning.budget import headroom, share
 from tecore.tuning.moves import Moves
 from tecore.tuning.search import Search, changes, key_of
+from tecore.tuning.tasks import Routing
 
 REGIMES = "decode", "prefill"
 
@@ -138,7 +138,7 @@ def test_time_goes_by_share_of_the_step_and_distance_from_the_limit():
 
 
 def test_a_model_has_one_task_for_each_record():
-    found = tasks.of_model(PRESETS["llama-2-7b"], "bfloat16", True, [1, 512])
+    found = tasks.of_model(read_model("llama-2-7b"), "bfloat16", True, [1, 512])
     calls = {workload.record: workload.calls for workload in found}
     assert calls[Spec.of("matmul", "int8", n=4096, k=11008)] == 32
     assert calls[Spec.of("matmul", "bfloat16", n=32000, k=4096)] == 1
@@ -149,7 +149,7 @@ def test_a_model_has_one_task_for_each_record():
 
 def test_experts_are_timed_with_the_models_rows_for_each():
     spec, sizes = Spec("routed_linear", "bfloat16"), {"n": 128 * 1536, "k": 64}
-    workload = tasks.of_use(spec, Use(sizes), [1, 512])._replace(routing=Routing(128, 8, True))
+    workload = tasks.of_use(spec, Use(sizes), [1, 512])._replace(routing=Routing(128, 8))
     task = workload.task(2)
     prefill = task.cases[1].sample().arguments
     assert len(prefill["ids"]) / prefill["experts"] == 512 * 8 / 128

@@ -62,8 +62,7 @@ class Program:
         With `prefetch`, threads that wait in earlier calls fetch the start of their shares of the
         largest array that this one reads.
         """
-        with recording.recorded() as recorded:
-            result = function(*values, **keywords)
+        result, recorded = recording.record(lambda: function(*values, **keywords))
         if not recorded:
             raise ValueError(f"{function!r} called no kernel, so there is nothing to record")
         calls = [Call(each.function, each.values, {}, each.kernel) for each in recorded]

@@ -91,14 +91,17 @@ static inline tecore_status tecore_decoder_open(tecore_decoder *decoder, const c
   return status;
 }
 
-/* The token whose logits are wanted takes the first row, as a request of its own. */
+/* In a file of version 1, the wanted token takes the first row, as a request of its own. */
 static inline tecore_status tecore_step_(int64_t *words, const int32_t *tokens, int64_t count,
                                          int64_t start, float *logits, tecore_error *error) {
   int32_t *starts = (int32_t *)(intptr_t)words[$STARTS];
   int32_t *seq_lens = (int32_t *)(intptr_t)words[$SEQ_LENS];
-  int64_t wanted = logits != NULL, requests = 1 + (wanted && count > 1), *replay = words + $REPLAY;
+  int64_t is_first_version = words[$VERSION] == 1, wanted = logits != NULL;
+  int64_t moves = wanted && count > 1, requests = 1 + (is_first_version && moves);
+  int64_t *replay = words + (is_first_version ? $SYMBOLS + 1 : $REPLAY);
+  if (!is_first_version) *(int32_t *)(intptr_t)words[$MOVES] = (int32_t)count - 1;
   for (int64_t i = 0; i < count; i++) {
-    int64_t row = (i + wanted) % count;
+    int64_t row = (i + requests - 1) % count;
     ((int64_t *)(intptr_t)words[$TOKENS])[row] = tokens[i];
     ((int64_t *)(intptr_t)words[$POSITIONS])[row] = (start + i) * words[$POSITION_STRIDE];
     ((int64_t *)(intptr_t)words[$SLOTS])[row] = start + i;
@@ -108,7 +111,7 @@ static inline tecore_status tecore_step_(int64_t *words, const int32_t *tokens, 
   seq_lens[0] = (int32_t)(start + count);
   seq_lens[1] = seq_lens[0] - 1;
 
-  const int64_t lengths[] = {count, requests, requests + 1, wanted, wanted};
+  const int64_t lengths[] = {count, requests, requests + 1, wanted, wanted, moves};
   for (int64_t i = words[$PATCHES]; i < words[$IN_LOGITS]; i += 3)
     words[words[i]] = lengths[words[i + 1]] * words[i + 2];
   for (int64_t i = words[$IN_LOGITS]; i < words[$SYMBOLS]; i += 2)

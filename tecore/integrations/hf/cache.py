@@ -6,15 +6,19 @@ It is the caller's own DynamicCache under another class. Whatever touches its la
 from __future__ import annotations
 
 import copy
+from array import array
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from transformers.cache_utils import DynamicCache
 
 from tecore.integrations.hf.paging import DENSE_LAYERS, PagedLayer
 from tecore.models.decoder import Decoder
-from tecore.models.sequences import Sequence
+from tecore.models.nodes.attention import Attention
+from tecore.models.sequence import Sequence
+from tecore.models.states.store import Snapshot
 from tecore.runtime.arrays import same_kind
 
 
@@ -33,25 +37,32 @@ class Held:
         _, heads, size = self.shape
         both = torch.zeros(2, len(self.sequences), heads, self.columns, size, dtype=self.dtype)
         for row, sequence in enumerate(self.sequences):
-            with sequence._store.lock:
-                cache, slots = sequence._slots(layer, 0, len(sequence))
-                stored = cache._read(slots)
+            cache, slots = self._place(sequence, layer)
+            stored = cache._read(slots)
             for target, values in zip(both, stored, strict=True):
                 padding = self.columns - len(sequence)
                 target[row, :, padding:] = same_kind(target, values).transpose(0, 1)
         return both
 
+    def _place(self, sequence: Sequence, layer: int) -> tuple[Any, np.ndarray]:
+        node = [each for each in self.decoder._network.nodes if isinstance(each, Attention)][layer]
+        pages: Any = sequence._snapshot.states[sequence._store.pools.index(node.pool)]
+        return node.pool.caches[node.index], np.array(pages.slots(0, len(sequence)), np.int64)
+
     def adopt(self, cache: DynamicCache, lengths: list[int]) -> None:
+        self.decoder._store.turns.take(self._adopt, cache, lengths)
+
+    def _adopt(self, cache: DynamicCache, lengths: list[int]) -> None:
         for row, (sequence, length) in enumerate(zip(self.sequences, lengths, strict=True)):
-            with sequence._store.lock:
-                sequence._adopt([0] * length)
-                for index, layer in enumerate(cache.layers):
-                    key, value = (
-                        each[row, :, self.columns - length :].transpose(0, 1).detach().float()
-                        for each in (layer.keys, layer.values)
-                    )
-                    target, slots = sequence._slots(index, 0, length)
-                    target.write(key, value, slots)
+            states = sequence._store.reserved(sequence._snapshot.states, 0, length)
+            sequence._snapshot = Snapshot(array("i", [0] * length), length, states)
+            for index, layer in enumerate(cache.layers):
+                key, value = (
+                    each[row, :, self.columns - length :].transpose(0, 1).detach().float()
+                    for each in (layer.keys, layer.values)
+                )
+                target, slots = self._place(sequence, index)
+                target.write(key, value, slots)
 
 
 def can_hold(cache: Any, rows: int, shape: tuple[int, int, int]) -> bool:

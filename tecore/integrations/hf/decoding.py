@@ -25,8 +25,13 @@ from tecore.integrations.hf.overrides import Override
 from tecore.integrations.hf.store import Store
 from tecore.integrations.hf.weight import PackedWeight, is_whole
 from tecore.integrations.report import Note
-from tecore.models.architecture import read_architecture
-from tecore.models.decoder import Decoder
+from tecore.models.checkpoints.declared import DeclaredCheckpoint
+from tecore.models.checkpoints.live import LiveCheckpoint
+from tecore.models.config import MAX_LENGTH
+from tecore.models.decoder import Decoder, options_of
+from tecore.models.network import Network
+from tecore.models.states.store import Store as States
+from tecore.models.tracer import trace_model
 from tecore.runtime.arrays import as_numpy
 
 _CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
@@ -45,13 +50,13 @@ def why_not(model: nn.Module) -> str | None:
     if not (kind.__name__.endswith("ForCausalLM") and kind.__module__.startswith("transformers.")):
         return f"{kind.__name__} is not one of transformers' causal language models"
     try:
-        architecture = read_architecture(config.to_dict())
+        network = Network(trace_model(DeclaredCheckpoint(config.to_dict(), sizes_only=True)))
     except ValueError as error:
         return str(error)
     experts = (each for each in model.modules() if type(each).__name__.endswith("Experts"))
     if not all(isinstance(each.forward, Override) or gate_kind(each) for each in experts):
         return "its experts stay in torch"
-    if architecture.long_after or not getattr(config, "is_causal", True):
+    if network.long_after or not getattr(config, "is_causal", True):
         return "its attention is not causal, or its angles change with the length"
     with torch.device("meta"):
         described = dict(kind(copy.deepcopy(config)).named_modules())
@@ -165,8 +170,10 @@ def _bytes(tensor: torch.Tensor) -> np.ndarray:
 def _decoder_of(model: nn.Module, kv_dtype: str) -> Decoder | str:
     stored = model.dtype if kv_dtype == "auto" else kv_dtype
     try:
-        config, parts = model.config.to_dict(), _Parts(model)
-        return why_not(model) or Decoder._from_parts(config, parts, stored, False)
+        if reason := why_not(model):
+            return reason
+        trace = trace_model(LiveCheckpoint(model.config.to_dict(), _Parts(model)))
+        return Decoder._of(trace, options_of(stored), States(history=MAX_LENGTH))
     except (TypeError, ValueError) as error:
         return str(error)
 
@@ -283,8 +290,8 @@ def _held(cache: Any, decoder: Decoder, lengths: list[int], dtype: torch.dtype) 
         if cache.held.decoder is decoder and list(map(len, cache.held.sequences)) == lengths:
             return cache.held
         cache.give_back()
-    sizes = decoder._network.architecture.shape
-    shape = sizes.num_layers, sizes.num_kv_heads, sizes.head_dim
+    sizes = decoder._network.config
+    shape = sizes.num_hidden_layers, sizes.num_key_value_heads, sizes.head_dim
     if not can_hold(cache, len(lengths), shape):
         return None
     held = Held(

@@ -13,7 +13,9 @@ from tecore.api.layers import Layer
 from tecore.integrations.hf.rows import TRIAL_ERRORS, twin_of
 from tecore.models.checkpoints.hf_folder import FolderCheckpoint
 from tecore.models.matrices import Floats
+from tecore.models.nodes.products import ExpertSum
 from tecore.models.sources import locate
+from tecore.models.tracer import trace_model
 
 STACKS = "gate_up_proj", "down_proj"
 BIASES = "gate_up_proj_bias", "down_proj_bias"
@@ -99,10 +101,13 @@ def stored_layers(checkpoint: FolderCheckpoint, name: str, module: nn.Module) ->
     """transformers turns quantised experts into floats as it loads them. These are the codes that
     it read, if the module still has exactly their values."""
     stacks = _by_rows(module)
-    count, hidden, inner = stacks[1].shape
-    names = [checkpoint.name("experts", at) for at in range(len(checkpoint.architecture.layers))]
+    count = len(stacks[0])
     try:
-        matrices = checkpoint.experts(names.index(name), count, inner, hidden)
+        nodes = trace_model(checkpoint).nodes
+        mixtures = (each.mixture for each in nodes if isinstance(each, ExpertSum))
+        if (mixture := next((each for each in mixtures if each.name == name), None)) is None:
+            return None
+        matrices = mixture.matrices
         if any(isinstance(each.form, Floats) for each in matrices):
             return None
         layers = [each.form.layer(each.read()) for each in matrices]

@@ -1,4 +1,4 @@
-"""Readers of checkpoints. Each gives a model's architecture, and its weights by their roles."""
+"""Readers of checkpoints. Each gives a model's config, and its weights by transformers' names."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ def naming(source: Source) -> Iterator[None]:
     except ValueError as error:
         if str(source) in str(error):
             raise
-        raise ValueError(f"{source}: {error}") from error.__cause__
+        named = ValueError(f"{source}: {error}")
+        raise named.with_traceback(error.__traceback__) from error.__cause__
 
 
 def open_checkpoint(source: Source) -> Checkpoint:

@@ -1,49 +1,120 @@
-"""What every reader offers. Weights are asked for by role, and by layer if they belong to one."""
+"""What every reader offers. Weights are asked for by the names that transformers gives them."""
 
 from __future__ import annotations
 
+import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from tecore.models.architecture import Architecture
-from tecore.models.matrices import Matrix, by_expert
+from tecore.models.config import Config, family_of
+from tecore.models.family import Family
+from tecore.models.matrices import Matrix, Rows
+
+_WORDS_IN_A_SUM = 512
+
+
+@dataclass(frozen=True)
+class ExpertLayout:
+    """How a family says that one layer's experts are stored."""
+
+    count: int
+    inner: int
+    hidden: int
+    parts: tuple[str, ...]  # one expert's modules: its gate if it has one, up, and down
+    alternates: bool  # whether the kernel wants the rows of gate and up in turn
+    bias: bool
+    transposed: bool
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        return self.count, self.inner, self.hidden
+
+    @property
+    def up_rows(self) -> int:
+        return (len(self.parts) - 1) * self.inner
 
 
 class Checkpoint(ABC):
-    architecture: Architecture
+    """Asking for a matrix checks its presence and its shape, but reads nothing."""
+
+    def __init__(self, config: Mapping[str, Any], family: Family | None = None) -> None:
+        self.family = family or family_of(config)
+        self.config = Config(config, self.family)
+        self._digests: dict[str, str] = {}  # of what has been read, by name
 
     @abstractmethod
-    def matrix(self, role: str, layer: int | None, n: int, k: int) -> Matrix:
-        """A projection with its bias. Its presence and shape are checked, but nothing is read."""
+    def _matrix(self, module: str, n: int, k: int, bias: bool, transposed: bool) -> Matrix: ...
 
     @abstractmethod
-    def vector(self, role: str, layer: int | None, n: int) -> np.ndarray:
-        """A norm's factors, or attention's sinks, in float32."""
+    def _vector(self, name: str, shape: tuple[int, ...], plus_one: bool) -> np.ndarray: ...
 
     @abstractmethod
-    def experts(self, layer: int, count: int, inner: int, hidden: int) -> tuple[Matrix, Matrix]:
+    def _experts(self, module: str, layout: ExpertLayout) -> tuple[Matrix, Matrix]: ...
+
+    def matrix(
+        self, module: str, n: int, k: int, bias: bool = False, transposed: bool = False
+    ) -> Matrix:
+        return self._watched(module, self._matrix(module, n, k, bias, transposed))
+
+    def vector(self, name: str, shape: tuple[int, ...], plus_one: bool = False) -> np.ndarray:
+        """A small tensor, in float32. With `plus_one`, 1 more than transformers' parameter."""
+        values = self._vector(name, shape, plus_one)
+        self._digests[name] = _digest(values)
+        return values
+
+    def experts(self, module: str, layout: ExpertLayout) -> tuple[Matrix, Matrix]:
         """Every expert's gate and up, and every expert's down, each stacked along their rows."""
+        up, down = self._experts(module, layout)
+        return self._watched(f"{module}.up", up), self._watched(f"{module}.down", down)
 
-    def is_fused(self, role: str, layer: int) -> bool:
-        """Whether "qkv" or "gate_up" is stored as one matrix."""
-        return self.architecture.family.fused
+    def embedding(self, module: str, n: int, k: int, may_be_tied: bool) -> Matrix:
+        return self.matrix(module, n, k)
 
-    def ends(self) -> tuple[Matrix | None, Matrix]:
-        """The embedding, or None if the head serves as that too, and the head."""
-        size = self.architecture.shape.linears["lm_head"]
-        embedding = self.matrix("embedding", None, *size)
-        if self.architecture.tied:
-            return None, embedding
-        return embedding, self.matrix("head", None, *size)
+    def head(
+        self, module: str, n: int, k: int, bias: bool, tied_to: Matrix | None
+    ) -> tuple[Matrix, bool]:
+        """The head, and whether it serves as the embedding `tied_to` as well."""
+        if tied_to is None:
+            return self.matrix(module, n, k, bias), False
+        offsets = self.vector(f"{module}.bias", (n,)) if bias else None
+        return tied_to if offsets is None else tied_to.with_bias(offsets.copy), True
+
+    def has(self, name: str) -> bool:
+        """Whether that tensor or module is stored."""
+        return False
+
+    def ignore(self, name: str) -> None:  # noqa: B027
+        """Count that tensor or module as used."""
 
     def unused(self) -> Iterable[str]:
         """The stored tensors that nobody has asked for, and that might change the maths."""
         return ()
 
-    def _gate_and_up(self, gate: Matrix, up: Matrix, count: int) -> Matrix:
-        return by_expert(gate, up, count, self.architecture.shape.activation == "swigluoai")
+    def fingerprint(self, *settings: Any) -> str:
+        """Of the weights that have been read, as they are stored, and of `settings`."""
+        return hashlib.sha256(repr([sorted(self._digests.items()), settings]).encode()).hexdigest()
+
+    def _watched(self, name: str, matrix: Matrix) -> Matrix:
+        digests = self._digests
+
+        def read() -> Rows:
+            rows = matrix.read()
+            digests[name] = " ".join(_digest(rows[key]) for key in sorted(rows))
+            return rows
+
+        return replace(matrix, read=read)
+
+
+def _digest(array: np.ndarray) -> str:
+    """Summing first keeps pace with the memory, where hashing every byte would double a load."""
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    whole = len(data) - len(data) % (8 * _WORDS_IN_A_SUM)
+    sums = data[:whole].view(np.uint64).reshape(-1, _WORDS_IN_A_SUM).sum(1)
+    return hashlib.sha256(sums.tobytes() + data[whole:].tobytes()).hexdigest()
 
 
 def check_shape(name: str, found: Sequence[int], wanted: Sequence[int]) -> None:

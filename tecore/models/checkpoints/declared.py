@@ -2,44 +2,53 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from tecore.models.architecture import read_architecture
-from tecore.models.checkpoints.hf_names import NamedCheckpoint
-from tecore.models.checkpoints.schemes import read_scheme
+from tecore.models.checkpoints.base import Checkpoint, ExpertLayout
+from tecore.models.checkpoints.schemes import Scheme, read_scheme
 from tecore.models.config import quantization_config
+from tecore.models.family import Family
 from tecore.models.matrices import Floats, Matrix, Rows
 from tecore.runtime.arrays import NUMPY_DTYPES
 
 _POOL = (1 << 20) - 3  # a prime, so that rows do not repeat
 
 
-class DeclaredCheckpoint(NamedCheckpoint):
-    """Its float weights are random; quantised ones cannot be read."""
+@functools.lru_cache(1)
+def _random_weights(dtype: str) -> np.ndarray:
+    normal = np.random.default_rng(0).standard_normal(_POOL, np.float32)
+    return (normal / 50).astype(NUMPY_DTYPES[dtype])
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self.architecture = read_architecture(config)
-        self._dtype = self.architecture.shape.dtype
-        self._scheme = read_scheme(quantization_config(config), self._dtype)
-        normal = np.random.default_rng(0).standard_normal(_POOL, np.float32)
-        self._pool = (normal / 50).astype(NUMPY_DTYPES[self._dtype])
 
-    def matrix(self, role: str, layer: int | None, n: int, k: int) -> Matrix:
-        name = self.name(role, layer)
+class DeclaredCheckpoint(Checkpoint):
+    """Its float weights are random; quantised ones cannot be read.
 
+    With `sizes_only`, it takes every weight to be a float, whatever the config says.
+    """
+
+    def __init__(
+        self, config: Mapping[str, Any], family: Family | None = None, sizes_only: bool = False
+    ) -> None:
+        super().__init__(config, family)
+        self._dtype = self.config.dtype
+        quantization = quantization_config(config)
+        self._scheme = Scheme() if sizes_only else read_scheme(quantization, self._dtype)
+
+    def _matrix(self, module: str, n: int, k: int, bias: bool, transposed: bool) -> Matrix:
         def read() -> Rows:
-            return {"weight": np.resize(self._pool, (n, k))}
+            return {"weight": np.resize(_random_weights(self._dtype), (n, k))}
 
-        return Matrix(name, n, k, self._scheme.form(name, k) or Floats(self._dtype), read)
+        return Matrix(module, n, k, self._scheme.form(module, k) or Floats(self._dtype), read)
 
-    def vector(self, role: str, layer: int | None, n: int) -> np.ndarray:
-        return np.ones(n, np.float32)
+    def _vector(self, name: str, shape: tuple[int, ...], plus_one: bool) -> np.ndarray:
+        return np.ones(shape, np.float32)
 
-    def experts(self, layer: int, count: int, inner: int, hidden: int) -> tuple[Matrix, Matrix]:
+    def _experts(self, module: str, layout: ExpertLayout) -> tuple[Matrix, Matrix]:
         return (
-            self.matrix("experts", layer, count * 2 * inner, hidden),
-            self.matrix("experts", layer, count * hidden, inner),
+            self._matrix(module, layout.count * layout.up_rows, layout.hidden, False, False),
+            self._matrix(module, layout.count * layout.hidden, layout.inner, False, False),
         )

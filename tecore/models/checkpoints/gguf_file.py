@@ -4,115 +4,134 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from tecore.models.architecture import Architecture, read_architecture
-from tecore.models.checkpoints.base import Checkpoint, check_shape, missing
-from tecore.models.checkpoints.gguf_config import config_from_gguf
+from tecore.models.checkpoints.base import Checkpoint, ExpertLayout, check_shape, missing
+from tecore.models.checkpoints.gguf_config import GgufSettings, config_from_gguf, family_in
+from tecore.models.checkpoints.gguf_reader import GgufTensor, read_gguf
 from tecore.models.checkpoints.safetensors_files import FLOATS
 from tecore.models.fields import Fields
-from tecore.models.matrices import Blocks, Floats, Matrix, Rows
+from tecore.models.matrices import Blocks, Floats, Matrix, Rows, by_expert
 from tecore.models.sources import Source
 from tecore.runtime.arrays import NUMPY_DTYPES
 
 _NAMES = {
-    "embedding": "token_embd",
-    "head": "output",
-    "final_norm": "output_norm",
-    **{role: f"attn_{role}" for role in ("q", "k", "v", "qkv", "q_norm", "k_norm", "sinks")},
-    **{role: f"ffn_{role}" for role in ("gate", "up", "down")},
-    "o": "attn_output",
-    "gate_up": "ffn_up",
-    "router": "ffn_gate_inp",
-    "attention_norm": "attn_norm",
-    "attention_post_norm": "post_attention_norm",
-    "mlp_norm": "ffn_norm",
-    "mlp_post_norm": "post_ffw_norm",
+    "model.embed_tokens": "token_embd",
+    "lm_head": "output",
+    "model.norm": "output_norm",
+    **{f"self_attn.{x}_proj": f"attn_{x}" for x in ("q", "k", "v", "qkv")},
+    **{f"self_attn.{x}_norm": f"attn_{x}_norm" for x in "qk"},
+    **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
+    **{
+        f"mlp.shared_expert{s}.{x}_proj": f"ffn_{x}_shexp"
+        for s in ("", "s")
+        for x in ("gate", "up", "down")
+    },
+    "self_attn.o_proj": "attn_output",
+    "self_attn.sinks": "attn_sinks.weight",
+    "mlp.gate_up_proj": "ffn_up",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
 }
+_MERGED = {"attn_qkv": ("attn_q", "attn_k", "attn_v")}
+_IN_LAYER = re.compile(r"[\w.]*?\.(\d+)\.(.+)")
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class _Tensor:
-    kind: str
-    shape: tuple[int, ...]
-    data: np.ndarray  # mapped from the file
+_TOWERS = "v.", "a.", "mm."  # vision, audio, and what joins them to the text model
 
 
 class GgufCheckpoint(Checkpoint):
     def __init__(self, source: Source) -> None:
-        self._tensors: dict[str, _Tensor] = {}
-        parts = [_read(path) for path in _files(source)]
-        metadata = parts[0][0]
-        if (count := Fields(metadata).count("split.count", 99_999) or 1) != len(parts):
+        parts = [read_gguf(path) for path in _files(source)]
+        metadata = parts[0].metadata
+        count = Fields({"split.count": metadata.get("split.count")}).count("split.count", 99_999)
+        if (count or 1) != len(parts):
             raise ValueError(
                 f"it is one of {count} parts, whose names must end like -00001-of-{count:05}.gguf"
             )
-        for _, tensors in parts:
-            self._tensors |= tensors
+        self._tensors = {name: each for part in parts for name, each in part.tensors.items()}
         self._unused = set(self._tensors)
+        self._rows_taken: dict[str, int] = {}  # of merged matrices
         shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
-        self.config = config_from_gguf(metadata, shapes, lambda x: self._floats(x).ravel().tolist())
-        self._permuted = self.config["model_type"] in ("llama", "mistral", "mixtral")
+        file = GgufSettings(metadata, shapes, lambda name: self._floats(name).ravel().tolist())
+        family, self._gguf = family_in(file)
+        self._names = _NAMES | dict(self._gguf.names)
+        super().__init__(config_from_gguf(file, family, self._gguf), family)
 
-    @cached_property
-    def architecture(self) -> Architecture:  # type: ignore[override]
-        return read_architecture(self.config)
+    def _place(self, name: str) -> tuple[str, str]:
+        """The prefix of its layer, and GGUF's name for it there."""
+        layer = _IN_LAYER.fullmatch(name)
+        prefix, own = (f"blk.{layer[1]}.", layer[2]) if layer else ("", name)
+        module, dot, kind = own.rpartition(".")
+        return prefix, self._names.get(own) or f"{self._names.get(module, module)}{dot}{kind}"
 
-    def is_fused(self, role: str, layer: int) -> bool:
-        if role == "qkv":
-            return f"blk.{layer}.attn_qkv.weight" in self._tensors
-        return super().is_fused(role, layer)
+    def has(self, name: str) -> bool:
+        return any(f"{''.join(self._place(name))}{x}" in self._tensors for x in ("", ".weight"))
 
-    def matrix(self, role: str, layer: int | None, n: int, k: int) -> Matrix:
-        matrix = self._stack(self._name(role, layer), (n, k))
-        if role in self.architecture.biases and f"{matrix.name}.bias" not in self._tensors:
-            raise missing(f"{matrix.name}.bias")
-        if not self._permuted or role not in ("q", "k", "qkv"):
-            return matrix
-        # The converter makes neighbours of the channels that turn together, half a head apart.
-        shape = self.architecture.shape
-        turning = min(n, (shape.num_heads + shape.num_kv_heads) * shape.head_dim)
-        rows = np.arange(n)
-        rows[:turning] = rows[:turning].reshape(-1, shape.head_dim // 2, 2).swapaxes(1, 2).ravel()
-        return matrix.reordered(rows)
-
-    def vector(self, role: str, layer: int | None, n: int) -> np.ndarray:
-        # The converter has added Gemma's 1 already. gpt-oss's second norm has another's name.
-        if role == "mlp_norm" and self.architecture.family.sinks:
-            role = "attention_post_norm"
-        values = self._floats(name := f"{self._name(role, layer)}.weight")
-        check_shape(name, values.shape, [n])
-        return values
-
-    def experts(self, layer: int, count: int, inner: int, hidden: int) -> tuple[Matrix, Matrix]:
-        def stack(role: str, n: int, k: int) -> Matrix:
-            return self._stack(f"blk.{layer}.ffn_{role}_exps", (count, n, k))
-
-        if f"blk.{layer}.ffn_gate_up_exps.weight" in self._tensors:
-            both = stack("gate_up", 2 * inner, hidden)
-            if self.architecture.shape.activation == "swigluoai":
-                both = both.reordered(
-                    np.arange(both.n).reshape(count, 2, -1).swapaxes(1, 2).ravel()
-                )
-        else:
-            both = self._gate_and_up(
-                stack("gate", inner, hidden), stack("up", inner, hidden), count
-            )
-        return both, stack("down", hidden, inner)
+    def ignore(self, name: str) -> None:
+        self._unused -= {f"{''.join(self._place(name))}{x}" for x in ("", ".weight", ".bias")}
 
     def unused(self) -> Iterable[str]:
-        return [name for name in self._unused if not name.startswith(("v.", "mm."))]  # vision
+        layers = self.config.num_hidden_layers
+        drafts = range(layers, layers + self.config.count("num_nextn_predict_layers", 1 << 13))
+        others = *_TOWERS, *(f"blk.{index}." for index in drafts)
+        return [name for name in self._unused if not name.startswith(others)]
 
-    def _name(self, role: str, layer: int | None) -> str:
-        return _NAMES[role] if layer is None else f"blk.{layer}.{_NAMES[role]}"
+    def _matrix(self, module: str, n: int, k: int, bias: bool, transposed: bool) -> Matrix:
+        prefix, own = self._place(module)
+        matrix = self._part_of_merged(prefix, own, n, k) or self._stack(prefix + own, (n, k))
+        if bias and f"{matrix.name}.bias" not in self._tensors:
+            raise missing(f"{matrix.name}.bias")
+        if not self._gguf.permuted or own not in ("attn_q", "attn_k"):
+            return matrix
+        # The converter makes neighbours of the channels that turn together, half a head apart.
+        rows = np.arange(n).reshape(-1, self.config.head_dim // 2, 2)
+        return matrix.reordered(rows.swapaxes(1, 2).ravel())
 
-    def _claim(self, name: str) -> _Tensor:
+    def _part_of_merged(self, prefix: str, own: str, n: int, k: int) -> Matrix | None:
+        """A family must ask for the parts in their order."""
+        if f"{prefix}{own}.weight" in self._tensors:
+            return None
+        for whole, parts in (_MERGED | dict(self._gguf.merged)).items():
+            if own in parts and (tensor := self._tensors.get(f"{prefix}{whole}.weight")):
+                start = 0 if own == parts[0] else self._rows_taken.get(prefix + whole, 0)
+                stop = self._rows_taken[prefix + whole] = start + n
+                total = stop if own == parts[-1] else max(stop, tensor.shape[0])
+                return self._stack(prefix + whole, (total, k)).reordered(np.arange(start, stop))
+        return None
+
+    def _vector(self, name: str, shape: tuple[int, ...], plus_one: bool) -> np.ndarray:
+        """The converter has added the 1 already, and may have dropped axes of length 1."""
+        values = self._floats(stored := "".join(self._place(name)))
+        if np.squeeze(values).shape != tuple(each for each in shape if each != 1):
+            check_shape(stored, values.shape, shape)
+        return values.reshape(shape)
+
+    def _experts(self, module: str, layout: ExpertLayout) -> tuple[Matrix, Matrix]:
+        prefix, count, inner, hidden = self._place(module)[0], *layout.sizes
+
+        def stack(role: str, n: int, k: int) -> Matrix:
+            return self._stack(f"{prefix}ffn_{role}_exps", (count, n, k))
+
+        if layout.up_rows == inner:
+            both = stack("up", inner, hidden)
+        elif f"{prefix}ffn_gate_up_exps.weight" in self._tensors:
+            both = stack("gate_up", 2 * inner, hidden)
+            if layout.alternates:
+                rows = np.arange(both.n).reshape(count, 2, -1)
+                both = both.reordered(rows.swapaxes(1, 2).ravel())
+        else:
+            gate, up = stack("gate", inner, hidden), stack("up", inner, hidden)
+            both = by_expert(gate, up, count, layout.alternates)
+        return both, stack("down", hidden, inner)
+
+    def _claim(self, name: str) -> GgufTensor:
         if name not in self._tensors:
             raise missing(name)
         self._unused.discard(name)
@@ -126,7 +145,8 @@ class GgufCheckpoint(Checkpoint):
 
     def _stack(self, module: str, shape: tuple[int, ...]) -> Matrix:
         tensor = self._claim(name := f"{module}.weight")
-        check_shape(name, tensor.shape, shape)
+        if (1, *tensor.shape) != shape:  # the converter stores one row as a vector
+            check_shape(name, tensor.shape, shape)
         data = tensor.data.reshape(-1, tensor.data.shape[-1])
         form = (
             Floats(FLOATS[tensor.kind]) if tensor.kind in FLOATS else Blocks.of(tensor.kind, name)
@@ -152,33 +172,3 @@ def _files(source: Source) -> Iterator[Path]:
             yield source.file(f"{stem}-{index + 1:05}-of-{count}{suffix}")
     else:
         yield source.file()
-
-
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, _Tensor]]:
-    try:
-        import gguf
-    except ImportError:
-        raise ImportError('reading GGUF needs `pip install "tecore[models]"`') from None
-
-    class Reader(gguf.GGUFReader):
-        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-            """The library's own reads on past the end of a cut-off file, and is slower."""
-            if self.byte_order != "I":
-                raise ValueError("it is big-endian")
-            return np.frombuffer(self.data, dtype, int(count), int(offset))
-
-    try:
-        reader = Reader(path)
-        wanted = (key for key in reader.fields if not key.startswith(("tokenizer.", "general.")))
-        keys = reader.fields.keys() & {"general.architecture", *wanted}
-        metadata = {key: reader.fields[key].contents() for key in keys}
-    except OSError as error:
-        raise ValueError(f"{path.name} cannot be read ({error.strerror})") from None
-    except (ValueError, KeyError, IndexError, OverflowError, RecursionError) as error:
-        if "GGMLQuantizationType" in str(error):
-            raise ValueError(f"{path.name} holds a tensor of an unknown type: {error}") from None
-        raise ValueError(f"{path.name} is cut off, damaged or not a GGUF file: {error}") from None
-    return metadata, {
-        each.name: _Tensor(each.tensor_type.name, tuple(each.shape.tolist()[::-1]), each.data)
-        for each in reader.tensors
-    }

@@ -2,124 +2,161 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
-from tecore.models.architecture import read_architecture
-from tecore.models.checkpoints.hf_names import NamedCheckpoint
+from tecore.models.checkpoints.base import Checkpoint, ExpertLayout
 from tecore.models.checkpoints.safetensors_files import FLOATS, Tensors
 from tecore.models.checkpoints.schemes import Mxfp4, read_scheme
 from tecore.models.config import quantization_config
-from tecore.models.fields import Fields
+from tecore.models.fields import MAX_COUNT, Fields
 from tecore.models.matrices import Floats, Matrix, Rows, stacked
 from tecore.models.sources import Source, read_json
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-_MIXTRAL = {"gate": "w1", "up": "w3", "down": "w2"}
+# Modules beside the text model: towers, what joins them to it, a draft head, and stored angles.
+_OTHER_PARTS = {
+    *("vision_tower", "vision_model", "visual", "audio_tower", "embed_vision", "embed_audio"),
+    *("vision_embedder", "multi_modal_projector", "mtp", "rotary_emb"),
+}
 
 
-class FolderCheckpoint(NamedCheckpoint):
+class FolderCheckpoint(Checkpoint):
     def __init__(self, source: Source) -> None:
         config = source.config()
-        self.architecture = read_architecture(config)
-        quantization, dtype = quantization_config(config), self.architecture.shape.dtype
+        super().__init__(config)
+        quantization, dtype = quantization_config(config), self.config.dtype
         self._scheme = read_scheme(quantization, dtype)  # refuse before any download
         self._tensors = Tensors(_weight_files(source))
         if not quantization.values and any(x.endswith(".qweight") for x in self._tensors.unused):
             self._scheme = read_scheme(_separate_quantization(source), dtype)
+        self._present = {each for name in self._tensors.unused for each in _with_parents(name)}
+        self._roots = {"lm_head"}  # the first parts of the names that belong to the text model
 
-    def matrix(self, role: str, layer: int | None, n: int, k: int) -> Matrix:
-        module = self.name(role, layer)
-        if role == "router" and self._has(mixtral := _as_mixtral(module)):
-            module = mixtral
-        return self._module(module, n, k, role in self.architecture.biases)
+    def _stored(self, name: str) -> str:
+        """How this checkpoint spells a tensor or a module; as given, if it has none."""
+        older = name
+        for new, old in self.family.older_names.items():
+            older = older.replace(new, old)
+        once = (name.replace(new, old) for new, old in self.family.older_names.items())
+        # A checkpoint of the bare model, with no head, has no prefix.
+        for each in (x for full in (name, older, *once) for x in (full, full.partition(".")[2])):
+            if each in self._present:
+                self._roots.add(each.partition(".")[0])
+                return each
+        return name
 
-    def vector(self, role: str, layer: int | None, n: int) -> np.ndarray:
-        self._tensors.claim(name := self.name(role, layer), (n,))
-        return self._widened(name, self._tensors.read(name), n)
+    def has(self, name: str) -> bool:
+        return self._stored(name) in self._present
 
-    def ends(self) -> tuple[Matrix | None, Matrix]:
-        size = self.architecture.shape.linears["lm_head"]
-        if not (self.architecture.tied and self._has(self.name("head", None))):
-            return super().ends()
-        head = self.matrix("head", None, *size)
-        if not self._has(self.name("embedding", None)):
-            return None, head
-        # Stored twice. As in transformers, they are one unless they differ.
-        embedding = self.matrix("embedding", None, *size)
-        same = isinstance(head.form, Floats) and head.form == embedding.form
-        same = same and self._tensors.same(f"{head.name}.weight", f"{embedding.name}.weight")
-        return None if same else embedding, head
-
-    def experts(self, layer: int, count: int, inner: int, hidden: int) -> tuple[Matrix, Matrix]:
-        name = self.name("experts", layer)
-        mixtral = self._has(f"{_as_mixtral(name)}.0.w1")
-        if not mixtral and not self._has(f"{name}.0.gate_proj"):
-            return (
-                self._all_experts(f"{name}.gate_up_proj", count, 2 * inner, hidden),
-                self._all_experts(f"{name}.down_proj", count, hidden, inner),
-            )
-
-        def each(roles: Iterable[str], n: int, k: int) -> Matrix:
-            modules = (
-                f"{_as_mixtral(name)}.{e}.{_MIXTRAL[role]}"
-                if mixtral
-                else f"{name}.{e}.{role}_proj"
-                for e in range(count)
-                for role in roles
-            )
-            return stacked([self._module(module, n, k, False) for module in modules])
-
-        return each(["gate", "up"], inner, hidden), each(["down"], hidden, inner)
+    def ignore(self, name: str) -> None:
+        stored, unused = self._stored(name), self._tensors.unused
+        unused -= {each for each in unused if f"{each}.".startswith(f"{stored}.")}
 
     def unused(self) -> Iterable[str]:
-        ours = (name for name in self._tensors.unused if name.startswith(("model.", "lm_head.")))
-        others = "rotary_emb.", "vision_tower.", "multi_modal_projector."
-        return [name for name in ours if not any(part in name for part in others)]
+        layers = self.config.num_hidden_layers
+        drafts = range(layers, layers + self.config.count("num_nextn_predict_layers", MAX_COUNT))
+        return [
+            name
+            for name in self._tensors.unused
+            if name.partition(".")[0] in self._roots
+            and _OTHER_PARTS.isdisjoint(name.split("."))
+            and not any(f".layers.{index}." in name for index in drafts)
+        ]
 
-    def _has(self, module: str) -> bool:
-        return any(f"{module}.{x}" in self._tensors for x in ("weight", "qweight", "weight_packed"))
+    def _vector(self, name: str, shape: tuple[int, ...], plus_one: bool) -> np.ndarray:
+        self._tensors.claim(stored := self._stored(name), shape)
+        return self._tensors.read(stored).astype(np.float32) + np.float32(plus_one)
 
-    def _module(self, module: str, n: int, k: int, biased: bool) -> Matrix:
-        tensors, weight, bias = self._tensors, f"{module}.weight", f"{module}.bias"
+    def embedding(self, module: str, n: int, k: int, may_be_tied: bool) -> Matrix:
+        tied = may_be_tied and self.config.tie_word_embeddings
+        only_head = tied and self.has("lm_head") and not self.has(module)
+        return self.matrix("lm_head" if only_head else module, n, k)
+
+    def head(
+        self, module: str, n: int, k: int, bias: bool, tied_to: Matrix | None
+    ) -> tuple[Matrix, bool]:
+        stored = self._stored(module)
+        if tied_to is None or not any(map(self._tensors.__contains__, _weights_of(stored))):
+            return super().head(module, n, k, bias, tied_to)
+        # Stored twice. As in transformers, they are one unless they differ.
+        head = self.matrix(module, n, k, bias)
+        same = isinstance(head.form, Floats) and head.form == tied_to.form
+        same = same and self._tensors.same(f"{head.name}.weight", f"{tied_to.name}.weight")
+        return head, same or head.name == tied_to.name
+
+    def _matrix(self, module: str, n: int, k: int, bias: bool, transposed: bool) -> Matrix:
+        tensors, module = self._tensors, self._stored(module)
+        weight, offsets = f"{module}.weight", f"{module}.bias"
+
+        def read() -> Rows:
+            stored = tensors.read(weight)
+            return {"weight": np.ascontiguousarray(stored.T) if transposed else stored}
+
         matrix = self._scheme.matrix(tensors, module, n, k)
         if matrix is None:
-            form = Floats(FLOATS[tensors.claim(weight, (n, k))])
-            matrix = Matrix(module, n, k, form, lambda: {"weight": tensors.read(weight)})
-        if not biased and bias not in tensors:
+            form = Floats(FLOATS[tensors.claim(weight, (k, n) if transposed else (n, k))])
+            matrix = Matrix(module, n, k, form, read)
+        if not bias and offsets not in tensors:
             return matrix
-        tensors.claim(bias, (n,))
-        if biased:
-            return matrix.with_bias(lambda: tensors.read(bias))
-        if tensors.read(bias).any():  # GPTQ's writers store zeros where there is none
+        tensors.claim(offsets, (n,))
+        if bias:
+            return matrix.with_bias(lambda: tensors.read(offsets))
+        if tensors.read(offsets).any():  # GPTQ's writers store zeros where there is none
             raise ValueError(
-                f"the tensor {bias} is stored, but the config gives that layer no bias"
+                f"the tensor {offsets} is stored, but the config gives that layer no bias"
             )
         return matrix
 
-    def _all_experts(self, name: str, count: int, n: int, k: int) -> Matrix:
-        """One tensor for them all. gpt-oss's has biases, and is transposed unless it is MXFP4."""
-        tensors, gpt_oss = self._tensors, "experts" in self.architecture.biases
+    def _experts(self, module: str, layout: ExpertLayout) -> tuple[Matrix, Matrix]:
+        count, inner, hidden = layout.sizes
+        *first, last = layout.parts
+        if not self.has(f"{module}.0"):
+            up = "gate_up_proj" if first[1:] else "up_proj"
+            return (
+                self._all_experts(f"{module}.{up}", layout, layout.up_rows, hidden),
+                self._all_experts(f"{module}.down_proj", layout, hidden, inner),
+            )
+
+        def each(parts: Iterable[str], n: int, k: int) -> Matrix:
+            modules = (f"{module}.{e}.{part}" for e in range(count) for part in parts)
+            return stacked([self._matrix(name, n, k, layout.bias, False) for name in modules])
+
+        both = each(first, inner, hidden)
+        if layout.alternates:
+            both = both.reordered(np.arange(both.n).reshape(count, 2, -1).swapaxes(1, 2).ravel())
+        return both, each([last], hidden, inner)
+
+    def _all_experts(self, name: str, layout: ExpertLayout, n: int, k: int) -> Matrix:
+        """One tensor for them all. MXFP4's is never transposed."""
+        tensors, name, count = self._tensors, self._stored(name), layout.count
 
         def read() -> Rows:
             weight = tensors.read(name)
-            return {"weight": (weight.swapaxes(1, 2) if gpt_oss else weight).reshape(-1, k)}
+            return {
+                "weight": (weight.swapaxes(1, 2) if layout.transposed else weight).reshape(-1, k)
+            }
 
         if isinstance(self._scheme, Mxfp4) and name not in tensors:
             matrix = self._scheme.stacked(tensors, name, count, n, k)
         else:
-            form = Floats(FLOATS[tensors.claim(name, (count, k, n) if gpt_oss else (count, n, k))])
-            matrix = Matrix(name, count * n, k, form, read)
-        if not gpt_oss:
+            shape = (count, k, n) if layout.transposed else (count, n, k)
+            matrix = Matrix(name, count * n, k, Floats(FLOATS[tensors.claim(name, shape)]), read)
+        if not layout.bias:
             return matrix
         tensors.claim(f"{name}_bias", (count, n))
         return matrix.with_bias(lambda: tensors.read(f"{name}_bias").ravel())
 
 
-def _as_mixtral(name: str) -> str:
-    return name.replace(".mlp.", ".block_sparse_moe.")
+def _with_parents(name: str) -> Iterable[str]:
+    return itertools.accumulate(name.split("."), "{}.{}".format)
+
+
+def _weights_of(module: str) -> Iterable[str]:
+    return (f"{module}.{each}" for each in ("weight", "qweight", "weight_packed"))
 
 
 def _separate_quantization(source: Source) -> Fields:

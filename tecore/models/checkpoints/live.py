@@ -7,9 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tecore.models.architecture import read_architecture
-from tecore.models.checkpoints.base import check_shape
-from tecore.models.checkpoints.hf_names import NamedCheckpoint
+from tecore.models.checkpoints.base import Checkpoint, ExpertLayout, check_shape
 from tecore.models.matrices import Matrix, Packed
 
 
@@ -21,26 +19,30 @@ class Parts(Protocol):
     def tensor(self, name: str) -> np.ndarray: ...
 
 
-class LiveCheckpoint(NamedCheckpoint):
+class LiveCheckpoint(Checkpoint):
     def __init__(self, config: Mapping[str, Any], parts: Parts) -> None:
-        self.architecture, self._parts = read_architecture(config), parts
+        super().__init__(config)
+        self._parts = parts
 
-    def matrix(self, role: str, layer: int | None, n: int, k: int) -> Matrix:
-        found = self._parts.linear(name := self.name(role, layer))
-        check_shape(f"{name}.weight", (found.out_features, found.in_features), (n, k))
-        return Matrix(name, n, k, Packed(found), dict)
+    def _matrix(self, module: str, n: int, k: int, bias: bool, transposed: bool) -> Matrix:
+        found = self._parts.linear(module)
+        check_shape(f"{module}.weight", (found.out_features, found.in_features), (n, k))
+        return Matrix(module, n, k, Packed(found), dict)
 
-    def ends(self) -> tuple[Matrix | None, Matrix]:
-        size = self.architecture.shape.linears["lm_head"]
-        embedding, head = (self.matrix(role, None, *size) for role in ("embedding", "head"))
-        return None if embedding.form == head.form else embedding, head
+    def head(
+        self, module: str, n: int, k: int, bias: bool, tied_to: Matrix | None
+    ) -> tuple[Matrix, bool]:
+        head = self.matrix(module, n, k)
+        return head, tied_to is not None and head.form == tied_to.form
 
-    def vector(self, role: str, layer: int | None, n: int) -> np.ndarray:
-        return self._widened(name := self.name(role, layer), self._parts.tensor(name), n)
+    def _vector(self, name: str, shape: tuple[int, ...], plus_one: bool) -> np.ndarray:
+        stored = self._parts.tensor(name)
+        check_shape(name, stored.shape, shape)
+        return stored.astype(np.float32) + np.float32(plus_one)
 
-    def experts(self, layer: int, count: int, inner: int, hidden: int) -> tuple[Matrix, Matrix]:
-        form = Packed(self._parts.experts(name := self.name("experts", layer)))
+    def _experts(self, module: str, layout: ExpertLayout) -> tuple[Matrix, Matrix]:
+        form = Packed(self._parts.experts(module))
         return (
-            Matrix(name, count * 2 * inner, hidden, form, dict),
-            Matrix(name, count * hidden, inner, form, dict),
+            Matrix(module, layout.count * layout.up_rows, layout.hidden, form, dict),
+            Matrix(module, layout.count * layout.hidden, layout.inner, form, dict),
         )

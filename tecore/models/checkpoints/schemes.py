@@ -10,8 +10,7 @@ import numpy as np
 
 from tecore.models.checkpoints.base import check_shape
 from tecore.models.checkpoints.safetensors_files import FLOATS, Tensors
-from tecore.models.config import MAX_WIDTH
-from tecore.models.fields import Fields
+from tecore.models.fields import MAX_WIDTH, Fields
 from tecore.models.matrices import Blocks, Codes, Form, Int8, Matrix, Rows
 
 _WORDS = ("I32",)

@@ -7,12 +7,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tecore.models.architecture import read_architecture
-from tecore.models.families import FAMILIES, OPTIONS
+from tecore.models.checkpoints.declared import DeclaredCheckpoint
+from tecore.models.config import OPTIONS
+from tecore.models.graph import Node
+from tecore.models.nodes.attention import Attention, Rotation
+from tecore.models.tracer import trace_model
 
 SIZES = {"hidden_size": 4096, "intermediate_size": 64, "num_hidden_layers": 30, "vocab_size": 96}
 SIZES |= {"num_attention_heads": 32, "pad_token_id": 0}
-RUNNING = [name for name, family in FAMILIES.items() if family.runs and name != "gemma3"]
+RUNNING = "llama mistral ministral mixtral qwen2 qwen3 qwen3_moe phi3 gpt_oss".split()
+RUNNING += ["gemma", "gemma2", "gemma3_text"]
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 LLAMA_3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 FACTORS = {"short_factor": [1.25] * 48, "long_factor": list(np.linspace(1, 60, 48))}
@@ -23,6 +27,32 @@ def config(model_type="llama", **fields):
     return {"model_type": model_type, **SIZES, **experts, **fields}
 
 
+def traced(written, kind=Node):
+    nodes = trace_model(DeclaredCheckpoint(written)).nodes
+    return [each for each in nodes if isinstance(each, kind)]
+
+
+def maths_of(written):
+    """All that the trace says, in a form that compares."""
+
+    def plain(value):
+        if isinstance(value, dict):
+            return {key: plain(each) for key, each in value.items()}
+        if isinstance(value, np.ndarray) or hasattr(value, "shape"):
+            return value.shape
+        return getattr(value, "shapes", None) or getattr(value, "__name__", value)
+
+    skipped = "inputs", "outputs", "source"
+    return [
+        (
+            type(node),
+            node.result.width,
+            plain({k: v for k, v in vars(node).items() if k not in skipped}),
+        )
+        for node in traced(written)
+    ]
+
+
 def saved_by_transformers(written):
     transformers = pytest.importorskip("transformers")
     return transformers.AutoConfig.for_model(**copy.deepcopy(written))
@@ -31,7 +61,7 @@ def saved_by_transformers(written):
 @pytest.mark.parametrize("model_type", RUNNING)
 def test_absent_fields_take_the_defaults_of_transformers(model_type):
     written = config(model_type, head_dim=128)
-    assert read_architecture(written) == read_architecture(saved_by_transformers(written).to_dict())
+    assert maths_of(written) == maths_of(saved_by_transformers(written).to_dict())
 
 
 @pytest.mark.parametrize(
@@ -58,7 +88,7 @@ def test_angles_are_those_of_transformers(written):
 
     compute = ROPE_INIT_FUNCTIONS[theirs.rope_parameters["rope_type"]]
     for given_config in written, theirs.to_dict():
-        rotary = read_architecture(given_config).layers[0].rotary
+        rotary = traced(given_config, Rotation)[0].rotary
         frequencies, gain = compute(theirs)
         np.testing.assert_allclose(rotary.frequencies, frequencies, rtol=1e-5)
         assert rotary.gain == pytest.approx(gain)
@@ -67,9 +97,9 @@ def test_angles_are_those_of_transformers(written):
 
 
 def test_a_null_window_is_none_and_an_absent_one_is_the_default():
-    assert read_architecture(config("mistral")).layers[0].window == 4096
-    assert read_architecture(config("mistral", sliding_window=None)).layers[0].window is None
-    assert read_architecture(config("qwen2", sliding_window=8)).layers[-1].window is None
+    assert traced(config("mistral"), Attention)[0].window == 4096
+    assert traced(config("mistral", sliding_window=None), Attention)[0].window is None
+    assert traced(config("qwen2", sliding_window=8), Attention)[-1].window is None
 
 
 @pytest.mark.parametrize(
@@ -82,19 +112,18 @@ def test_a_null_window_is_none_and_an_absent_one_is_the_default():
 )
 def test_numbers_and_flags_may_be_written_as_text(family, fields):
     quoted = {key: str(value) for key, value in fields.items()}
-    expected = read_architecture(config(family, **fields))
-    assert read_architecture(config(family, **quoted)) == expected
+    expected = maths_of(config(family, **fields))
+    assert maths_of(config(family, **quoted)) == expected
 
 
 @pytest.mark.parametrize(
     ("written", "named"),
     [
         (config("falcon"), "model type 'falcon'.*llama"),
-        (config("gemma4_text"), "gemma4_text"),
         (config(""), "model type ''"),
         ({"model_type": "llava", "text_config": config()}, "llava"),
         (config(architectures=["LlamaForSequenceClassification"]), "architectures"),
-        (config(hidden_act="relu"), "hidden_act = 'relu'"),
+        (config(hidden_act="xielu"), "hidden_act = 'xielu'"),
         (config(rope_scaling={"type": "dynamic", "factor": 2}), "rope_scaling.type = 'dynamic'"),
         (config(rope_scaling={"type": "linear"}), "rope_scaling.factor is missing"),
         (config(rope_scaling={"beta_fast": 2}), "rope_scaling.rope_type is missing"),
@@ -121,7 +150,7 @@ def test_numbers_and_flags_may_be_written_as_text(family, fields):
 )
 def test_other_maths_is_refused_by_name(written, named):
     with pytest.raises(ValueError, match=named):
-        read_architecture(written)
+        maths_of(written)
 
 
 _keys = st.sampled_from(
@@ -142,8 +171,9 @@ _changes = st.dictionaries(_keys, _values, max_size=2)
 @given(st.sampled_from(RUNNING), _changes, _changes)
 def test_a_fuzzed_config_is_read_or_refused(model_type, changes, scaling):
     try:
-        model = read_architecture(config(model_type, rope_scaling=YARN | scaling) | changes)
+        written = config(model_type, num_hidden_layers=2, rope_scaling=YARN | scaling)
+        rotations = traced(written | changes, Rotation)
     except ValueError as error:
         assert any(key in str(error) for key in [*changes, *scaling, "rope_scaling"])
     else:
-        assert all(np.isfinite(layer.rotary.table(2, 2)).all() for layer in model.layers[:2])
+        assert all(np.isfinite(each.rotary.table(2, 2)).all() for each in rotations)
