@@ -12,7 +12,9 @@ from collections.abc import Callable
 from tvm import tirx
 
 from tecore import ir
+from tecore.catalog import scoring
 from tecore.catalog.elementary import LOG2_E
+from tecore.catalog.scoring import ArrayForm, TracedScore
 from tecore.formats.kv import GROUP
 from tecore.intrinsics import amx
 from tecore.ir import Expr, Pointer
@@ -25,6 +27,7 @@ from tecore.schedules.attention.key_tile import Groups
 from tecore.schedules.attention.paging import Pages
 from tecore.schedules.attention.plan import BatchEntry
 from tecore.schedules.attention.results import Results, record_floats
+from tecore.schedules.attention.scoring import ScoreFunction, parameters
 from tecore.schedules.attention.softmax import Logits
 from tecore.schedules.context import Context
 
@@ -40,6 +43,7 @@ class _Attention:
     def __init__(self, context: Context) -> None:
         self.context, self.pages = context, Pages(context)
         self.fixed = context.spec.choice("order") == "fixed"
+        self.traced = TracedScore.in_spec(context.spec)
         self.partial_stride = record_floats(self.pages.value_dim)
 
     def build(self) -> None:
@@ -56,6 +60,7 @@ class _Attention:
             Operand("s_aux", "float32", ("heads",), optional=True),
             Operand("s_aux_bfloat16", "bfloat16", ("heads",), optional=True),
             *self.pages.scale_parameters(),
+            *(parameters(self.traced) if self.traced else []),
         ) as call:
             self.call: Arguments = call
             items, partial_rows, work = self._check()
@@ -79,9 +84,34 @@ class _Attention:
         if self.pages.fp8:
             scale = ir.let(scale * (call.k_scale * self.pages.fp8.shortfall))
             call.require(tirx.abs(scale) < 1e38, "scale times k_scale overflows")
-        plain = tirx.all(scale > 1e-20, call.softcap == 0.0)
-        adjusted = ir.let(tirx.any(tirx.Not(plain), call.alibi_slopes.present))
-        return Logits(scale, adjusted, ir.let(ir.select(adjusted, LOG2_E, scale * LOG2_E)))
+        slopes = ArrayForm("alibi_slopes", "float32", 1)
+        functions = [
+            (ir.let(call.softcap != 0.0), self._built_in(scoring.soft_cap)),
+            (call.alibi_slopes.present, self._built_in(scoring.alibi, slopes)),
+        ]
+        if self.traced:
+            functions.append((ir.as_expr(True), self._users_function(self.traced)))
+        else:
+            alone = tirx.Not(tirx.any(*(applies for applies, _ in functions)))
+            functions.append((tirx.all(alone, scale <= 1e-20), self._built_in(scoring.unchanged)))
+        adjusted = ir.let(tirx.any(*(applies for applies, _ in functions)))
+        factor = ir.let(ir.select(adjusted, LOG2_E, scale * LOG2_E))
+        return Logits(scale, functions, adjusted, factor)
+
+    def _built_in(self, function: Callable[..., Expr], *forms: ArrayForm) -> ScoreFunction:
+        """Its arguments are the kernel's own, and are checked as those."""
+        traced = TracedScore.of(function, function.__name__, forms)
+        given = {each.name: getattr(self.call, each.name) for each in traced.arguments}
+        return ScoreFunction(self.context.unit, traced, given)
+
+    def _users_function(self, traced: TracedScore) -> ScoreFunction:
+        call, names = self.call, [each.name for each in traced.arguments]
+        given = {name: getattr(call, scoring.parameter_name(name)) for name in names}
+        function = ScoreFunction(self.context.unit, traced, given)
+        function.check_lengths(call)
+        with ir.loop(call["requests"]) as index:
+            function.check_reads(call, BatchEntry.read(call, index))
+        return function
 
     def _check(self) -> tuple[Expr, Expr, Expr]:
         """Returns the counts of items, of rows of partial results, and of multiply-adds."""

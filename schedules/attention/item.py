@@ -34,6 +34,7 @@ from tecore.schedules.attention.products import (
     StripMemory,
     Values,
 )
+from tecore.schedules.attention.scoring import Keys
 from tecore.schedules.attention.softmax import Logits, Softmax
 from tecore.schedules.attention.space import TILE_KEYS
 from tecore.schedules.context import Context
@@ -63,6 +64,7 @@ class ItemSchedule:
         on_amx: bool,
     ) -> None:
         self.context, self.call, self.logits = context, call, logits
+        self._masking = next((f for _, f in logits.functions if f.traced.mask is not None), None)
         self.fixed_keys, self.on_amx, chunk = fixed_keys, on_amx, context.unit.chunk
         self.qk = (MatrixScores if on_amx else Scores)(context, pages)
         self.pv = (MatrixValues if on_amx else Values)(context, pages)
@@ -126,7 +128,9 @@ class ItemSchedule:
             head, first, left = (cell.get() for cell in upcoming)
             ahead, more = Groups(head, first, ir.clamp(left, 0, span)), ir.let(left > 0)
             stages = ir.Cell(worth_staging)
-            with ir.when(count > 0):
+            shown_from, shown_to = self._unmasked(0, item.rows, base, 0, count, any_will_do=True)
+            shown = ir.let(shown_from < shown_to)
+            with ir.when(shown):
                 keys.locate(item.blocks, self._low, Groups(item.kv_head, base, count), ahead)
                 keys.hide_unused(self._low - base * GROUP, item.request.keys - base * GROUP)
                 self._stage(stages, ir.let(tirx.all(is_decode, more)))
@@ -141,7 +145,8 @@ class ItemSchedule:
                     self._begin(top, height)
                 seen_from, seen_to = self.rows.seen_by_any(top, height)
                 first = ir.let(tirx.max(seen_from // GROUP - base, 0) // keys.step * keys.step)
-                last = ir.let(tirx.min(ir.ceil_div(seen_to, GROUP), end) - base)
+                last = ir.select(shown, tirx.min(ir.ceil_div(seen_to, GROUP), end) - base, 0)
+                first, last = self._unmasked(top, height, base, first, ir.let(last))
                 strip = Strip(top, height, first, last, turn, staged, opening, closing)
                 with ir.when(first < last):
                     self._add(strip, base, for_qk, Fetching(count, tiles, more))
@@ -153,6 +158,32 @@ class ItemSchedule:
             self._unloaded.set(False)
             cursor.set(end)
             ended.set(closing)
+
+    def _unmasked(
+        self, top: Expr, count: Expr, base: Expr, first: Expr, last: Expr, any_will_do: bool = False
+    ) -> tuple[Expr, Expr]:
+        """The tile's groups [first, last), without those at either end that a score function masks
+        for all of some rows. With `any_will_do`, it tells only whether some are left."""
+        if (function := self._masking) is None:
+            return first, last
+        rows, step, low, high = self.rows, self.keys.step, ir.Cell(last), ir.Cell(first)
+        by_head = function.traced.reads_head(function.traced.mask or 0)
+        with ir.when(first < last), ir.outlined("unmasked"):
+            ir.align_frame()
+            length = ir.let(ir.round_up((last - first) * GROUP, self.context.unit.chunk))
+            cursor = ir.Cell(top)
+            whole = tirx.all(low.live == first, high.live == last)
+            settled = low.live < high.live if any_will_do else whole
+            with ir.repeat_while(tirx.all(cursor.live < top + count, tirx.Not(settled))):
+                row = cursor.get()
+                is_new = tirx.any(row == top, rows.tokens[row] != rows.tokens[tirx.max(row - 1, 0)])
+                with ir.when(by_head or is_new):
+                    keys = Keys(rows.heads[row], rows.position(row), (base + first) * GROUP, length)
+                    start, stop = function.unmasked(keys)
+                    low.set(tirx.min(low.live, first + start // (GROUP * step) * step))
+                    high.set(ir.clamp(first + ir.ceil_div(stop, GROUP), high.live, last))
+                cursor.add(1)
+        return low.get(), high.get()
 
     def _stage(self, stages: ir.Cell, fetches: Expr) -> None:
         """Stage the tile if `stages` says so, or if it must be, and then say so there."""

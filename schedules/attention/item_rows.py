@@ -87,6 +87,9 @@ class ItemRows:
         """A row's token in the batch, and its query head."""
         return self.item.request.first_query + self.tokens[row], self.heads[row]
 
+    def position(self, row: Expr) -> Expr:
+        return self.item.request.position(self.tokens[row])
+
     def within(self, view: View, row: Expr) -> Pointer:
         token, head = self.place(row)
         return (view.data + (token * view.stride(0) + head * view.stride(1))).fixed()

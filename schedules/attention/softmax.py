@@ -3,7 +3,7 @@ chains of latencies overlap."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from tecore.ir.entry import Arguments
 from tecore.schedules.attention.item_rows import ItemRows
 from tecore.schedules.attention.key_tile import KeyTile
 from tecore.schedules.attention.products import Strip, StripMemory
+from tecore.schedules.attention.scoring import Keys, ScoreFunction
 from tecore.schedules.context import Context
 from tecore.schedules.gemm.packing import PackedRow
 from tecore.schedules.rowwise.sweeps import RowSchedule
@@ -27,9 +28,11 @@ from tecore.schedules.rowwise.sweeps import RowSchedule
 
 class Logits(NamedTuple):
     """How scores become logits. Softmax applies a plain positive scale for free, as part of its
-    `factor`. Anything else is `adjusted` in a pass of its own."""
+    `factor`. Otherwise the scores are `adjusted`: each of `functions` sweeps them in turn, if its
+    condition holds, and the first to do so scales them."""
 
     scale: Expr
+    functions: Sequence[tuple[Expr, ScoreFunction]]
     adjusted: Expr
     factor: Expr
 
@@ -66,17 +69,13 @@ class Softmax:
         return RowSchedule(self.context.unit, length, multiple=self.context.unit.chunk)
 
     def _adjust(self, first_key: Expr, length: Expr) -> None:
-        call, rows = self.call, self.rows
-        with self._each_row() as (_, row, scores):
-            distance = ir.let(first_key - rows.item.request.position(rows.tokens[row]))
-            slope = ir.Cell(0.0)
-            with ir.when(call.alibi_slopes.present):
-                slope.set(call.alibi_slopes.data[rows.heads[row]])
-            for capped in ir.switch(call.softcap != 0.0):
-                schedule, cap = self._schedule(length), call.softcap if capped else None
-                terms = self.logits.scale, cap, slope.get(), distance
-                schedule.output(maths.logits(schedule.input(scores), *terms), scores)
-                schedule.run()
+        rows, scale = self.rows, ir.Cell(self.logits.scale)
+        for applies, function in self.logits.functions:
+            with ir.when(applies):
+                with self._each_row() as (_, row, scores):
+                    keys = Keys(rows.heads[row], rows.position(row), first_key, length)
+                    function.apply(keys, scores, scale.get())
+                scale.set(1.0)
 
     def _mask(self, first_key: Expr, computed: Expr, length: Expr) -> None:
         chunk = self.context.unit.chunk

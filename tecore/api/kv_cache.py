@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tecore.api.paged import PagedKernels, integer, specs, split_sinks
+from tecore.api.score import Score
 from tecore.catalog.paged import rows_of
 from tecore.catalog.spec import check_block_size
 from tecore.formats.kv import PageLayout
@@ -25,6 +26,7 @@ _NAMES = {
     "num_heads_q": "num_heads",
     "dynamic_causal": "causal",
 }
+_ATTEND_OPTIONS = "query", "plan", "scale", "softcap", "alibi_slopes", "sinks", "score"
 _STORED = "keys", "values"
 _UNPAGED_BLOCK = 32
 _MAX_ELEMENTS = 1 << 38  # of one layer's keys
@@ -320,12 +322,21 @@ class KVCache:
         alibi_slopes: Array | None = None,
         sinks: Array | None = None,
         out: Array | None = None,
+        score: Score | None = None,
+        **arguments: Any,
     ) -> Array:
-        """Attention for query [tokens, heads, head_dim]. `scale` defaults to head_dim ** -0.5."""
+        """Attention for query [tokens, heads, head_dim]. `scale` defaults to head_dim ** -0.5.
+
+        `arguments` are those of the function `score`.
+        """
         if type(plan) is not AttentionPlan:
             raise TypeError(
                 f"plan is of type {type(plan).__name__}; wanted the result of KVCache.plan"
             )
+        kernel, values = self._kernels.attend, []
+        if score is not None or arguments:
+            traced, values = _checked_score(score, arguments, _ATTEND_OPTIONS).bind(arguments)
+            kernel = self._kernels.attend_with(traced)
         result = self._room_for(query) if out is None else out
         features = (
             self.head_dim**-0.5 if scale is None else scale,
@@ -334,7 +345,7 @@ class KVCache:
             *split_sinks(sinks),
             *self._scales,
         )
-        self._kernels.attend(query, *self._arrays, result, *plan._arguments, *features)
+        kernel(query, *self._arrays, result, *plan._arguments, *features, *values)
         return arrays.same_kind(query, result) if out is None else out
 
     def _room_for(self, query: Array) -> Array:
@@ -342,6 +353,15 @@ class KVCache:
             return arrays.empty_like(query, "query")
         shape = *arrays.shape_of(query, "query")[:-1], self.value_dim
         return arrays.empty(query, shape, name="query")
+
+
+def _checked_score(score: Any, arguments: Mapping[str, Any], options: Sequence[str]) -> Score:
+    if score is None:
+        raise TypeError(f"got the argument {next(iter(arguments))}, but no score function for it")
+    if not isinstance(score, Score):
+        raise TypeError(f"score is of type {type(score).__name__}; wanted a @tecore.score function")
+    score.refuse_names(options)
+    return score
 
 
 def _own(indices: Any, name: str) -> np.ndarray:
@@ -365,12 +385,16 @@ def attention(
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
     out: Array | None = None,
+    score: Score | None = None,
+    **arguments: Any,
 ) -> Array:
     """Attention without a cache, for query [Lq, heads, D], key [L, kv_heads, D] and value
     [L, kv_heads, Dv].
 
     The queries are the last Lq of the L positions. Key and value are packed into a temporary cache.
     """
+    if score is not None or arguments:
+        _checked_score(score, arguments, ("key", "value", "causal", "window"))
     given = {"query": query, "key": key, "value": value}
     shapes = {name: arrays.shape_of(array, name) for name, array in given.items()}
     for name, shape in shapes.items():
@@ -394,6 +418,6 @@ def attention(
     plan = cache.plan(heads, [0, queries], [keys], table, causal=causal, window=window)
     cache.write(key, value, np.arange(keys, dtype=np.int64))
     features: dict[str, Any] = {"softcap": softcap, "alibi_slopes": alibi_slopes, "sinks": sinks}
-    result = cache.attend(query, plan, scale=scale, out=out, **features)
+    result = cache.attend(query, plan, scale=scale, out=out, score=score, **features, **arguments)
     torch_tensors.note_written([result], [key, value])  # the cache hides them from autograd
     return result

@@ -11,11 +11,14 @@ import numpy as np
 
 from tecore.api import dispatch
 from tecore.catalog.paged import family
+from tecore.catalog.scoring import TracedScore, parameter_name
 from tecore.catalog.spec import Spec
 from tecore.formats.kv import ALIASES, KV_FORMATS, KVFormat
 from tecore.runtime import arrays
 from tecore.runtime.abi import PlanHeader, PlanRequest
 from tecore.runtime.arrays import Array
+
+_KEPT_SCORES = 64  # a function whose reads cannot be watched is traced anew at each call
 
 
 def integer(value: Any, name: str) -> int:
@@ -70,11 +73,21 @@ class PagedKernels:
         self._specs, self._names = {spec.op: spec for spec in specs}, names
         self.attention = dispatch.kernel(self._specs["attention"])
         self.attend = self.attention.caller(**names)
+        self._scored: dict[TracedScore, Callable[..., None]] = {}
         self._qkv_writers: dict[tuple[bool, bool], Callable[..., None]] = {}
 
     def _beside(self, op: str, **variant: str) -> Callable[..., None]:
         spec = self._specs[op].varied(**variant)
         return dispatch.kernel(spec, self.attention).caller(**self._names)
+
+    def attend_with(self, score: TracedScore) -> Callable[..., None]:
+        if score not in self._scored:
+            if len(self._scored) >= _KEPT_SCORES:
+                self._scored.clear()
+            kernel = dispatch.kernel(score.within(self._specs["attention"]), self.attention)
+            names = {parameter_name(each.name): each.name for each in score.arguments}
+            self._scored[score] = kernel.caller(**self._names, **names)
+        return self._scored[score]
 
     @functools.cached_property
     def write(self) -> Callable[..., None]:

@@ -6,7 +6,7 @@ A row's state is its largest score so far (`peak`), the sum of its weights relat
 
 from __future__ import annotations
 
-from tecore.catalog.elementary import LOG2_E, at_least, decay, exp, f32, tanh
+from tecore.catalog.elementary import LOG2_E, at_least, decay, exp, f32
 from tecore.catalog.lazy import Expr, te
 
 NO_PEAK = -3e38  # finite, so that a row with no visible key yet subtracts cleanly
@@ -15,18 +15,6 @@ NO_PEAK = -3e38  # finite, so that a row with no visible key yet subtracts clean
 def dequantised(sums: te.Tensor, scale: Expr, bias: Expr, key_scales: te.Tensor) -> te.Tensor:
     """Scores from the integer products of a query's levels with each key's."""
     return te.compute(sums.shape, lambda j: (f32(sums[j]) * scale + bias) * key_scales[j], "scores")
-
-
-def logits(
-    scores: te.Tensor, scale: Expr, softcap: Expr | None, slope: Expr, start: Expr
-) -> te.Tensor:
-    """Scaled, capped and biased scores. `start` is the first key's position minus the query's."""
-
-    def logit(j: Expr) -> Expr:
-        z = scores[j] * scale if softcap is None else tanh(scores[j] * (scale / softcap)) * softcap
-        return slope * f32(j.astype("int32") + start.astype("int32")) + z
-
-    return te.compute(scores.shape, logit, "logits")
 
 
 def tile_peak(scores: te.Tensor) -> te.Tensor:

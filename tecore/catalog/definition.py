@@ -22,27 +22,31 @@ _SHORT = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "": "none"}
 _LONG = {short: dtype for dtype, short in _SHORT.items()}
 
 
+def argument_of(parameter: inspect.Parameter, name: str) -> Argument:
+    """A parameter of the function `name`, as an array or a number."""
+    optional, hint = parameter.default is not parameter.empty, parameter.annotation
+    hint = getattr(hint, "__name__", hint)
+    is_number = isinstance(parameter.default, int | float)
+    is_scalar = hint == "float" or (parameter.annotation is parameter.empty and is_number)
+    if (
+        parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        or hint in ("int", "bool", "str")
+        or isinstance(parameter.default, bool)
+        or (optional and not (is_number if is_scalar else parameter.default is None))
+    ):
+        raise TypeError(
+            f"{name} has the parameter `{parameter}`; wanted an array, which may default to None, "
+            "or a number annotated `float`. Take other constants from a closure"
+        )
+    if parameter.name == "out":
+        raise TypeError(f"{name} has a parameter called out, which names an op's result")
+    default = float(parameter.default) if is_number else None
+    return Argument(parameter.name, not is_scalar, optional, default)
+
+
 def arguments_of(function: Callable[..., Any], name: str) -> tuple[Argument, ...]:
-    arguments = []
-    for each in inspect.signature(function).parameters.values():
-        optional, hint = each.default is not each.empty, each.annotation
-        hint = getattr(hint, "__name__", hint)
-        is_number = isinstance(each.default, int | float)
-        is_scalar = hint == "float" or (each.annotation is each.empty and is_number)
-        if (
-            each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
-            or hint in ("int", "bool", "str")
-            or isinstance(each.default, bool)
-            or (optional and not (is_number if is_scalar else each.default is None))
-        ):
-            raise TypeError(
-                f"{name} has the parameter `{each}`; wanted an array, which may default to None, "
-                "or a number annotated `float`. Take other constants from a closure"
-            )
-        if each.name == "out":
-            raise TypeError(f"{name} has a parameter called out, which names an op's result")
-        default = float(each.default) if is_number else None
-        arguments.append(Argument(each.name, not is_scalar, optional, default))
+    parameters = inspect.signature(function).parameters.values()
+    arguments = [argument_of(each, name) for each in parameters]
     if not arguments or not arguments[0].is_array or arguments[0].optional:
         raise TypeError(f"the first parameter of {name} must be an array, with no default")
     if sum(each.is_array and each.optional for each in arguments) > MAX_OPTIONAL:

@@ -36,6 +36,11 @@ _NUMPY_NAMES |= {"lt": "less", "le": "less_equal", "eq": "equal", "to_float": "f
 _NUMPY_NAMES |= {kind: f"logical_{kind}" for kind in ("and", "or", "not")}
 
 
+def numpy_function(kind: str) -> Callable[..., Array]:
+    """What computes a node from its inputs."""
+    return {**_SMOOTH, **_STEPS}.get(kind) or getattr(np, _NUMPY_NAMES.get(kind, kind))
+
+
 class _Value(NamedTuple):
     exact: Any  # it broadcasts to [rows, positions]
     error: Any = 0.0  # for a condition, whether it might go either way
@@ -85,8 +90,7 @@ class _Evaluator:
         if kind in LOADS:
             rows, index = np.atleast_2d(self._given[text]), np.ravel(operands[0].exact)
             return _Value(wide(np.take(rows, index, axis=1, mode="clip")))
-        function = {**_SMOOTH, **_STEPS}.get(kind) or getattr(np, _NUMPY_NAMES.get(kind, kind))
-        exact = function(*(each.exact for each in operands))
+        exact = numpy_function(kind)(*(each.exact for each in operands))
         error = _error(kind, exact, *operands)
         if dtype == "float32":
             exact = np.where(np.abs(exact) > _LARGEST, exact * np.inf, exact)

@@ -41,7 +41,7 @@ class Node(NamedTuple):
     """One value. "position" is the index of the sweep that evaluates it: a result's or a sum's."""
 
     kind: str
-    dtype: str  # float32, int64 or bool
+    dtype: str  # float32, int64 or bool; in a score function, int32 too
     inputs: tuple[int, ...] = ()  # earlier nodes
     text: str = ""  # a constant, or an argument's name
 
@@ -134,7 +134,7 @@ class Graph:
                 return 0
             if node.kind == "position":
                 return 1
-            if None in strides or node.dtype != "int64":
+            if None in strides or not node.dtype.startswith("int"):
                 return None
             if node.kind in ("add", "sub"):
                 return INTEGER_KINDS[node.kind](*strides)

@@ -30,6 +30,9 @@ def kernels_named(name: Any, dtype: str, int8: bool = False, **sizes: int | None
     """
     if not isinstance(name, str) or ":" in name:
         own = _imported(name) if isinstance(name, str) else name
+        if hasattr(own, "attention_specs"):  # a score function
+            usual = all_ops()["attention"].spec(dtype, **sizes)
+            return own.attention_specs(dtype, usual["head_dim"])
         if not callable(getattr(own, "specs", None)):
             raise TypeError(f"{name!r} is not an op; wanted a name, or a @tecore.rowwise function")
         return own.specs(dtype)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tecore import reference
+from tecore.catalog import score_samples
 from tecore.catalog.op import Op, Use, either
 from tecore.catalog.sample import (
     MAX_DECODE_TOKENS,
@@ -22,6 +23,7 @@ from tecore.catalog.sample import (
     some,
     zeros,
 )
+from tecore.catalog.scoring import TracedScore
 from tecore.catalog.spec import MAX_HEAD_DIM, Spec, check_head_dim
 from tecore.formats.kv import KV_FORMATS, KVFormat, KVRows
 from tecore.reference.bounds import require, rounded_once, ulp, wide
@@ -289,6 +291,10 @@ def _attention_sample(
     title = f"decode {tokens}x{DECODE_KEYS}" if decode else f"prefill 1x{tokens}"
     title = f"mixed {tokens}" if requests else title
     requests = requests or ([(1, DECODE_KEYS)] * tokens if decode else [(tokens, tokens)])
+    score = None
+    if traced := TracedScore.in_spec(spec):
+        requests, score = score_samples.REQUESTS, score_samples.ScoreSample(traced)
+        score.require_within(heads)
     batch = _batch(spec, requests, heads, kv_heads, block_size)
     key, value, starts = batch["key"], batch["value"], batch["query_start_loc"]
     query = normal(0, (int(starts[-1]), heads, dim), spec.dtype)
@@ -298,6 +304,7 @@ def _attention_sample(
     features: dict[str, Any] = {"softcap": softcap, "alibi_slopes": slopes, "sinks": sinks}
     arguments = {**batch, **features, "query": query, "output": out, "s_aux": sinks}
     arguments |= {"causal": 1, "window_size": window or -1, "scale": dim**-0.5}
+    arguments |= score.kernel_arguments if score else {}
 
     def verify(got: Array) -> None:
         ends, stored = np.cumsum(batch["seq_lens"]), format_of(spec)
@@ -305,7 +312,8 @@ def _attention_sample(
             (queries, keys), mine = requests[index], slice(starts[index], starts[index + 1])
             cached, rows = slice(ends[index] - keys, ends[index]), some(queries)
             held = _held(spec, key[cached], value[cached])
-            expected = reference.attention(query[mine], *held, window=window, rows=rows, **features)
+            options = {**features, "window": window, "rows": rows, "score": score}
+            expected = reference.attention(query[mine], *held, **options)
             if stored.integer:
                 slack = _INTEGER_QUERY_ERROR * np.linalg.norm(expected.value, axis=-1)
                 expected = replace(expected, bound=expected.bound + slack)
@@ -317,11 +325,12 @@ def _attention_sample(
         plan = cache.plan(heads, starts, batch["seq_lens"], batch["block_table"], window=window)
         return partial(cache.attend, query, plan, out=out, **features)
 
+    plain = _without_score(spec)
     steps = [
         # A prefill attends to keys that it has just written.
-        Step(spec.of_op("cache_write"), lambda _: _caches(spec, batch), {"key": key}, decode),
+        Step(plain.of_op("cache_write"), lambda _: _caches(spec, batch), {"key": key}, decode),
         Step(
-            spec.of_op("attention_plan"),
+            plain.of_op("attention_plan"),
             lambda _: {"plan": zeros((_plan_words(len(requests)),), np.int32)},
             {"enable_kv_split": 1},
         ),
@@ -330,7 +339,12 @@ def _attention_sample(
     read = sum(min(k, q - 1 + (window or k)) for q, k in requests)
     traffic = query.nbytes + out.nbytes + read * _token_bytes(spec, batch)
     flops = 2 * seen * heads * (dim + value.shape[-1])
-    return Sample(title, arguments, ["output"], verify, public, steps, flops=flops, traffic=traffic)
+    call = None if score else public
+    return Sample(title, arguments, ["output"], verify, call, steps, flops=flops, traffic=traffic)
+
+
+def _without_score(spec: Spec) -> Spec:
+    return replace(spec.varied(score=""), definitions=())
 
 
 def _plan_words(requests: int) -> int:
@@ -347,14 +361,16 @@ def family(spec: Spec) -> list[Spec]:
     rows = rows_of(spec)
     if spec.choice("kv") == spec.dtype:
         spec = spec.varied(kv="")
-    own = spec.varied(value_norm="", value_source="")
+    plain = _without_score(spec)
+    own = plain.varied(value_norm="", value_source="")
     equal = rows.lengths[0] == rows.lengths[1]
     return [
         own.of_op("cache_write"),
-        *[spec.of_op("qkv_write")] * (equal or rows.latent),
+        *[plain.of_op("qkv_write")] * (equal or rows.latent),
         Spec("cache_copy", "uint8").varied(sizes="" if equal else "unequal"),
         own.of_op("attention_plan"),
         own.of_op("attention"),
+        *[spec.of_op("attention").varied(value_norm="", value_source="")] * (spec != plain),
     ]
 
 

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,7 +19,6 @@ MAX_PARAMETERS = 12  # arguments and results together
 _MAX_STEPS = 50 * MAX_NODES
 _MAX_INTEGER = 1 << 31
 
-_DTYPES = {"float32": "float32", "int32": "int64", "int64": "int64", "bool": "bool"}
 _BINARY = {
     **{name: name.lower() for name in ("Add", "Sub", "Mul", "Min", "Max", "And", "Or")},
     **{name: name.lower() for name in ("LT", "LE", "EQ", "Div", "FloorDiv")},
@@ -48,7 +47,7 @@ def trace(
     function: Callable[..., Any], name: str, arguments: Sequence[Argument], absent: Sequence[str]
 ) -> Graph:
     """Call `function` on symbols, with None for the arrays in `absent`."""
-    tracer = _Tracer(name)
+    tracer = Tracer(name)
     given = {each.name: None if each.name in absent else tracer.symbol(each) for each in arguments}
     returned = function(**given)
     is_tuple = isinstance(returned, tuple | list)
@@ -67,7 +66,7 @@ def trace(
 
 
 @dataclass(frozen=True)
-class _Scope:
+class Scope:
     """Where an expression stands: what its axes mean, and which positions evaluate it."""
 
     extent: int
@@ -76,7 +75,12 @@ class _Scope:
     stage: str = ""
 
 
-class _Tracer:
+class Tracer:
+    """Turns TE expressions into the nodes of a graph."""
+
+    _DTYPES: ClassVar = {"float32": "float32", "int32": "int64", "int64": "int64", "bool": "bool"}
+    _NO_INDEX = "an index cannot depend on data"
+
     def __init__(self, name: str) -> None:
         self._name = name
         self.nodes: list[Node] = []
@@ -86,12 +90,12 @@ class _Tracer:
         self._varies: list[bool] = []
         self._is_index: list[bool] = []  # an integer or a condition that no data enters
         self._depths: list[int] = []
-        self._seen: dict[tuple[int, _Scope], tuple[int, Expr]] = {}
+        self._seen: dict[tuple[int, Scope], tuple[int, Expr]] = {}
         self._hidden = tirx.Var("H", "int64")
-        self._variables = {_handle(self._hidden): self._node("length", "int64")}
+        self._variables = {handle_of(self._hidden): self._node("length", "int64")}
         self._arrays: dict[Any, str] = {}
         self._position = self._node("position", "int64")
-        self._once = _Scope(self._constant(1, "int64"))
+        self._once = Scope(self._constant(1, "int64"))
 
     def symbol(self, argument: Argument) -> Any:
         if argument.is_array:
@@ -99,8 +103,8 @@ class _Tracer:
             self._arrays[tensor.op] = argument.name
             return tensor
         variable = tirx.Var(argument.name, "float32")
-        self._variables[_handle(variable)] = self._node("scalar", "float32", text=argument.name)
-        self._seen[_handle(variable), self._once] = self._variables[_handle(variable)], variable
+        self._variables[handle_of(variable)] = self._node("scalar", "float32", text=argument.name)
+        self._seen[handle_of(variable), self._once] = self._variables[handle_of(variable)], variable
         return variable
 
     def result(self, returned: Any) -> Result:
@@ -121,7 +125,7 @@ class _Tracer:
             value = self._value(returned, self._once)
         elif returned.ndim:
             length = self._length(returned.shape[0], self._once)
-            value = self._element(returned, [self._position], _Scope(length))
+            value = self._element(returned, [self._position], Scope(length))
         else:
             value = self._element(returned, [], self._once)
         if self.nodes[value].dtype != "float32":
@@ -134,7 +138,7 @@ class _Tracer:
             f"operations, {MAX_DEPTH} deep"
         )
 
-    def _refusal(self, expression: Any, scope: _Scope, why: str) -> DefinitionError:
+    def _refusal(self, expression: Any, scope: Scope, why: str) -> DefinitionError:
         where = f" in the stage {scope.stage!r}" if scope.stage else ""
         return DefinitionError(f"{self._name} cannot compile `{_text(expression)}`{where}: {why}")
 
@@ -144,11 +148,14 @@ class _Tracer:
             self._numbers[node] = len(self.nodes)
             self.nodes.append(node)
             self._varies.append(varies(node, (self._varies[each] for each in inputs)))
-            self._is_index.append(dtype != "float32" and all(self._is_index[n] for n in inputs))
+            self._is_index.append(self._may_index(node) and all(self._is_index[n] for n in inputs))
             self._depths.append(1 + max((self._depths[each] for each in inputs), default=0))
             if len(self.nodes) > MAX_NODES or self._depths[-1] > MAX_DEPTH:
                 raise self.too_large()
         return self._numbers[node]
+
+    def _may_index(self, node: Node) -> bool:
+        return node.dtype != "float32"
 
     def _constant(self, value: float, dtype: str = "float32") -> int:
         exact = float(np.float32(value)) if dtype == "float32" else int(value)
@@ -157,25 +164,25 @@ class _Tracer:
     def _float(self, kind: str, *inputs: int) -> int:
         return self._node(kind, "float32", *inputs)
 
-    def _length(self, expression: Expr, scope: _Scope) -> int:
+    def _length(self, expression: Expr, scope: Scope) -> int:
         node = self._value(expression, scope)
         if self._varies[node] or not self._is_index[node]:
             raise self._refusal(expression, scope, "it may depend only on the row's length")
         return node
 
-    def _value(self, expression: Expr, scope: _Scope) -> int:
-        key = _handle(expression), scope
+    def _value(self, expression: Expr, scope: Scope) -> int:
+        key = handle_of(expression), scope
         if key not in self._seen:
             if len(self._seen) > _MAX_STEPS:
                 raise self.too_large()
-            dtype = _DTYPES.get(str(getattr(expression.ty, "dtype", "")))
+            dtype = self._DTYPES.get(str(getattr(expression.ty, "dtype", "")))
             if dtype is None:
                 raise self._refusal(expression, scope, "values are float32, int32, int64 or bool")
             # Holding the expression keeps its address from being used again.
             self._seen[key] = self._convert(expression, dtype, scope), expression
         return self._seen[key][0]
 
-    def _convert(self, expression: Expr, dtype: str, scope: _Scope) -> int:
+    def _convert(self, expression: Expr, dtype: str, scope: Scope) -> int:
         kind = type(expression).__name__
         if kind in ("IntImm", "FloatImm"):
             if kind == "IntImm" and abs(expression.value) > _MAX_INTEGER:
@@ -189,16 +196,16 @@ class _Tracer:
         special = {"Var": self._variable, "Cast": self._cast, "Call": self._call}
         return special.get(kind, self._binary)(expression, dtype, scope)
 
-    def _variable(self, expression: Expr, dtype: str, scope: _Scope) -> int:
+    def _variable(self, expression: Expr, dtype: str, scope: Scope) -> int:
         known = {**self._variables, **dict(scope.axes)}
-        if _handle(expression) not in known:
+        if handle_of(expression) not in known:
             raise self._refusal(expression, scope, "it is neither an argument nor the stage's axis")
-        if (node := known[_handle(expression)]) is None:
+        if (node := known[handle_of(expression)]) is None:
             why = "a reduction gives one value for the row, so it cannot depend on this index"
             raise self._refusal(expression, scope, why)
         return node
 
-    def _cast(self, expression: Expr, dtype: str, scope: _Scope) -> int:
+    def _cast(self, expression: Expr, dtype: str, scope: Scope) -> int:
         value = self._value(expression.value, scope)
         source = self.nodes[value].dtype
         if source == dtype:
@@ -212,7 +219,7 @@ class _Tracer:
             raise self._refusal(expression, scope, "to round, use te.floor or te.round")
         return self._float("to_float", value)
 
-    def _binary(self, expression: Expr, dtype: str, scope: _Scope) -> int:
+    def _binary(self, expression: Expr, dtype: str, scope: Scope) -> int:
         kind = type(expression).__name__
         if kind not in (*_BINARY, *_MIRRORED, "NE") or (kind == "Div" and dtype != "float32"):
             raise self._refusal(expression, scope, "the row schedule has no such operation")
@@ -222,12 +229,15 @@ class _Tracer:
         if kind in _MIRRORED:
             return self._node(_MIRRORED[kind], dtype, b, a)
         if kind in ("FloorDiv", "FloorMod"):
-            if dtype != "int64":
+            if dtype == "float32":
                 raise self._refusal(expression, scope, "it is for integers; use te.floor")
-            self.divisors[self._length(expression.b, scope)] = None
+            self._note_divisor(expression, scope)
         if kind == "Add" and dtype == "float32":
             return self._sum(a, b)
         return self._node(_BINARY[kind], dtype, a, b)
+
+    def _note_divisor(self, division: Expr, scope: Scope) -> None:
+        self.divisors[self._length(division.b, scope)] = None
 
     def _sum(self, a: int, b: int) -> int:
         """1 + erf(z) and 1 + tanh(z) cancel for negative z. The forms that do not are faster."""
@@ -236,13 +246,13 @@ class _Tracer:
                 return self._float(f"one_plus_{other.kind}", *other.inputs)
         return self._float("add", a, b)
 
-    def _select(self, parts: Sequence[Expr], dtype: str, scope: _Scope) -> int:
+    def _select(self, parts: Sequence[Expr], dtype: str, scope: Scope) -> int:
         condition = self._value(parts[0], scope)
         if_true = self._value(parts[1], self._guarded(scope, condition, True))
         if_false = self._value(parts[2], self._guarded(scope, condition, False))
         return self._node("select", dtype, condition, if_true, if_false)
 
-    def _guarded(self, scope: _Scope, condition: int, holds: bool) -> _Scope:
+    def _guarded(self, scope: Scope, condition: int, holds: bool) -> Scope:
         """The scope narrowed by whatever the condition says of positions and lengths alone."""
         if self._is_index[condition]:
             guard = condition if holds else self._node("not", "bool", condition)
@@ -254,12 +264,12 @@ class _Tracer:
                 scope = self._guarded(scope, part, holds)
         return scope
 
-    def _call(self, expression: Expr, dtype: str, scope: _Scope) -> int:
+    def _call(self, expression: Expr, dtype: str, scope: Scope) -> int:
         name, operands = _callee(expression), list(expression.args)
         if name == "tensor_load":
             indices = [self._value(each, scope) for each in operands[1:]]
             if not all(self._is_index[each] for each in indices):
-                raise self._refusal(expression, scope, "an index cannot depend on data")
+                raise self._refusal(expression, scope, self._NO_INDEX)
             return self._element(operands[0], indices, scope)
         if name == "if_then_else":
             return self._select(operands, dtype, scope)
@@ -274,7 +284,7 @@ class _Tracer:
             return self._float("div", self._constant(1.0), self._float("sqrt", *values))
         return self._float(name, *values)
 
-    def _element(self, tensor: te.Tensor, indices: list[int], scope: _Scope) -> int:
+    def _element(self, tensor: te.Tensor, indices: list[int], scope: Scope) -> int:
         op = tensor.op
         if tensor.ndim > 1:
             raise self._refusal(tensor, scope, "a stage is a row or a scalar, not a matrix")
@@ -297,13 +307,13 @@ class _Tracer:
             kind = "guarded_load" if may_stray else "load"
             return self._node(kind, "float32", *indices, text=self._arrays[op])
         body = op.body[tensor.value_index]
-        axes = tuple(zip((_handle(axis.var) for axis in op.axis), indices, strict=True))
+        axes = tuple(zip((handle_of(axis.var) for axis in op.axis), indices, strict=True))
         if isinstance(body, tirx.Reduce):
             fixed = tuple((axis, None if self._varies[at] else at) for axis, at in axes)
             return self._reduce(body, replace(self._once, axes=fixed, stage=op.name))
         return self._value(body, replace(scope, axes=axes, stage=op.name))
 
-    def _reduce(self, reduction: Expr, outer: _Scope) -> int:
+    def _reduce(self, reduction: Expr, outer: Scope) -> int:
         combiner = reduction.combiner
         result = combiner.result[0]
         kind, identity, usual = _REDUCERS.get(type(result).__name__, ("", 0.0, 0.0))
@@ -311,8 +321,8 @@ class _Tracer:
             kind
             and len(reduction.source) == 1
             and not reduction.init
-            and {_handle(result.a), _handle(result.b)}
-            == {_handle(combiner.lhs[0]), _handle(combiner.rhs[0])}
+            and {handle_of(result.a), handle_of(result.b)}
+            == {handle_of(combiner.lhs[0]), handle_of(combiner.rhs[0])}
             and getattr(combiner.identity_element[0], "value", None) in (identity, usual)
             and str(reduction.ty.dtype) == "float32"
         ):
@@ -325,7 +335,7 @@ class _Tracer:
         at = self._position
         if self.nodes[start].text != "0":
             at = self._node("add", "int64", at, start)
-        scope = replace(outer, extent=extent, axes=(*outer.axes, (_handle(axis.var), at)))
+        scope = replace(outer, extent=extent, axes=(*outer.axes, (handle_of(axis.var), at)))
         condition = self._value(reduction.condition, scope)
         if self.nodes[condition].text == "1":
             return self._float(kind, extent, self._value(reduction.source[0], scope))
@@ -335,7 +345,7 @@ class _Tracer:
         )
 
 
-def _handle(expression: Expr) -> int:
+def handle_of(expression: Expr) -> int:
     return expression.__chandle__()
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from tecore.reference.bounds import F32_EPS, Array, Expected, ulp, wide
@@ -25,13 +27,18 @@ def attention(
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
     rows: Array | None = None,
+    score: Callable[[Array, int, Array, Array], Array] | None = None,
 ) -> Expected:
-    """query is [Lq,Hq,D]; key is [L,Hkv,D], value [L,Hkv,Dv]. `rows` picks queries to compute."""
+    """query is [Lq,Hq,D]; key is [L,Hkv,D], value [L,Hkv,Dv]. `rows` picks queries to compute.
+
+    `score` takes a head's logits, the head, and the queries' and keys' positions, which broadcast.
+    """
     queries, heads, dim = query.shape
     keys, kv_heads, _ = key.shape
     rows = np.arange(queries) if rows is None else rows
     scale = dim**-0.5 if scale is None else scale
-    ahead = np.arange(keys) - (keys - queries + rows)[:, None]  # of each key, from each query
+    positions = (keys - queries + rows)[:, None]
+    ahead = np.arange(keys) - positions  # of each key, from each query
     seen = ahead <= 0 if causal else np.ones(ahead.shape, bool)
     if window is not None:
         seen &= np.abs(ahead) < window
@@ -50,11 +57,14 @@ def attention(
             if alibi_slopes is not None:
                 bias = float(alibi_slopes[head]) * ahead
                 logit, size = logit + bias, size + np.abs(bias)
+            if score is not None:
+                logit = score(logit, head, positions, np.arange(keys))
+                size = size + np.where(np.isfinite(logit), np.abs(logit), 0)
             logit = np.where(seen, logit, -np.inf)
             sink = -np.inf if sinks is None else float(sinks[head])
-            top = logit.max(axis=-1, keepdims=True, initial=sink)
+            top = logit.max(axis=-1, keepdims=True, initial=max(sink, -1e300))
             p = np.exp(logit - top)
-            p /= p.sum(axis=-1, keepdims=True) + np.exp(sink - top)
+            p /= np.maximum(p.sum(axis=-1, keepdims=True) + np.exp(sink - top), 1)  # or no key
             out[:, head] = p @ v
 
             norm = np.linalg.norm(out[:, head], axis=-1)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from enum import IntEnum, auto
 
-MAX_ARGUMENTS = 20
+MAX_ARGUMENTS = 32
 MAX_DIMENSIONS = 64
 MESSAGE_BYTES = 320
 
