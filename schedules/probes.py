@@ -14,19 +14,25 @@ from tecore.schedules.gemm.tile import Columns, Tile, rows_of
 from tecore.targets.amx import AMX_FORMS
 
 _STEPS = 128
+_LARGEST_OF_4_BITS = 15
 _STREAMS = 4  # one core keeps more loads in flight on several streams than on one
 _AHEAD = 1024
 
 
 def peak(context: Context) -> None:
     """Each thread repeats the best register tile, its weights in registers, and counts its work."""
-    kernel = intrinsics.micro_kernels(context.target, context.dtype)[0]
+    if is_grouped := bool(
+        context.spec.choice("unit")
+    ):  # small levels may have a faster instruction
+        kernel = intrinsics.grouped_kernels(context.target, _LARGEST_OF_4_BITS)[0]
+    else:
+        kernel = intrinsics.micro_kernels(context.target, context.dtype)[0]
     instruction, rows, columns = kernel.instruction, kernel.rows, kernel.columns
     context.micro_kernel = kernel.name
     operations = Operand("operations", "int64", (1,), written=True)
     with context.entry(operations, Scalar("repeats", "int64")) as call:
         has_amx = "avx512bf16" in context.target.features and kernel.name in AMX_FORMS
-        if has_amx and not context.spec.choice("unit"):
+        if has_amx and not is_grouped:
             with ir.when(amx.usable()):
                 _matrix_peak(call, AMX_FORMS[kernel.name], instruction.depth)
                 ir.finish()

@@ -7,7 +7,7 @@ from tecore.catalog.spec import Spec
 
 
 def peak_probe(dtype: str, grouped: bool = False) -> Spec:
-    """Grouped weights do not run on AMX, so their limit is the vector unit's."""
+    """Grouped weights have their own instructions, which are never AMX's."""
     return Spec("peak_probe", dtype).varied(unit="vector" * grouped)
 
 

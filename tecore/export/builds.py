@@ -82,6 +82,7 @@ def build(
     Every library serves every block size, so `block_size` is only checked.
     """
     from tecore.models import read_model
+    from tecore.models.sources import locate
 
     def say(line: str) -> None:
         if progress:
@@ -117,7 +118,9 @@ def build(
             try:
                 specs += _decoder_specs(model, [form], ["auto", *kv_dtypes])
             except ValueError as error:
-                say(f"not covered: Decoder: {error}")
+                if locate(model).is_gguf:  # which only Decoder runs
+                    raise
+                say(f"not covered: Decoder cannot run it, so it gets single ops only: {error}")
                 break
     for part in shape.uncovered if shape else ():
         say(f"not covered: {part}")

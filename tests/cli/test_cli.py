@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from processes import tecore_command
+from processes import REPOSITORY, tecore_command
 
 import tecore
 from tecore.cli import main
@@ -176,3 +176,11 @@ def test_cache_clear_removes_only_its_own_files(tecore_says, tmp_path, monkeypat
     )
     assert "Removed 2 files" in tecore_says("cache", "clear")
     assert set(root.rglob("*")) == {*foreign, root / "avx2", root / "mine"}
+
+
+def test_a_gguf_file_that_cannot_run_builds_nothing(tecore_says, tmp_path):
+    model = (REPOSITORY / "tests/models/data/llama.gguf").read_bytes()
+    (tmp_path / "m.gguf").write_bytes(model.replace(b"blk.1.attn_q.weight", b"blk.1.attn_x.weight"))
+    arguments = "build", "--model", str(tmp_path / "m.gguf"), "-o", str(tmp_path / "k.so")
+    assert "blk.1.attn_q.weight" in tecore_says(*arguments, status=1)
+    assert not (tmp_path / "k.so").exists()

@@ -1,6 +1,7 @@
 """A wheel holds the whole compiler, and runs far from the checkout."""
 
 import json
+import re
 import shutil
 import sys
 import sysconfig
@@ -105,3 +106,11 @@ def test_the_wheel_compiles_and_benchmarks_outside_the_checkout(wheel, tmp_path)
     arguments = "bench", "norm", "--tokens", "1", "--peers", "--json"
     results = json.loads(run([home / "bin" / "tecore", *arguments], **away).stdout)["results"]
     assert {row["status"] for row in results} == {"ok"}
+
+
+def test_the_manuals_command_installs_what_the_wheel_allows():
+    command = re.search(
+        r"pip install (.*)\npip install --no-deps", (REPOSITORY / "docs/export.md").read_text()
+    )[1]
+    required = (REPOSITORY / "pyproject.toml").read_text()
+    assert [each for each in command.split() if f"    {each},\n" not in required] == []
