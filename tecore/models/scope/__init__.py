@@ -2,7 +2,8 @@
 
 from tecore.models.scope.attention import AttentionCalls
 from tecore.models.scope.experts import ExpertCalls
+from tecore.models.scope.recurrent import RecurrentCalls
 
 
-class Scope(AttentionCalls, ExpertCalls):
+class Scope(AttentionCalls, ExpertCalls, RecurrentCalls):
     """A model, or a module in it. The names that its calls take are relative to it."""
