@@ -14,6 +14,7 @@ import numpy as np
 
 from tecore.api import dispatch, paged
 from tecore.api.quantize import check_quantize
+from tecore.catalog import sampling
 from tecore.catalog.spec import Spec
 from tecore.models.checkpoints import describe_checkpoint, naming, open_checkpoint
 from tecore.models.checkpoints.declared import DeclaredCheckpoint
@@ -27,8 +28,9 @@ from tecore.models.states.store import Snapshot, Store
 from tecore.models.step import MAX_TOKENS, Request, Step
 from tecore.models.trace import Trace
 from tecore.models.tracer import trace_model
+from tecore.text import generation, scoring
 from tecore.text.token_ids import token_ids
-from tecore.text.tokenizer import Tokenizer
+from tecore.text.tokenizer import Tokenizer, end_tokens
 
 _DEFAULT_KV = "scaled16"
 _FIRST_LENGTH = 2048  # tokens, before a step's tables first grow
@@ -75,9 +77,12 @@ class Decoder:
         options = options_of(kv_dtype, deterministic)
         if max_cache_bytes is not None and paged.integer(max_cache_bytes, "max_cache_bytes") < 1:
             raise ValueError(f"max_cache_bytes is {max_cache_bytes}; wanted 1 or more, or None")
-        self._source = locate(source)
-        with naming(self._source):
-            trace = trace_model(open_checkpoint(self._source), quantize)
+        located = locate(source)
+        # The tokenizer is read later, perhaps from another working directory.
+        is_local = located.main and not located.repository
+        self._source = replace(located, main=os.path.abspath(located.main)) if is_local else located
+        with naming(located):
+            trace = trace_model(open_checkpoint(located), quantize)
             self._start(trace, options, Store(max_cache_bytes), progress)
 
     @classmethod
@@ -98,7 +103,8 @@ class Decoder:
         self._network, self._store = Network(trace), store
         options = _as_loaded(self._network, options)
         self._steps: dict[bool, Step] = {}  # by whether it ends in the hidden states
-        with dispatch.compiling(self._network.specs(options, hidden=False), progress):
+        specs = [*self._network.specs(options, hidden=False), sampling.SAMPLE]
+        with dispatch.compiling(specs, progress):
             self._network.pack(progress, any_order=not options.deterministic)
             for node in self._network.nodes:
                 node.attach(store, options)
@@ -123,6 +129,13 @@ class Decoder:
     def tokenizer(self) -> Tokenizer:
         """The model's own, which is read on first use."""
         return Tokenizer(self._source)
+
+    @functools.cached_property
+    def _end_tokens(self) -> frozenset[int]:
+        return end_tokens(self._source) if self._source else frozenset()
+
+    generate = generation.generate
+    log_probs = scoring.log_probs
 
     def __repr__(self) -> str:
         layers = self._network.config.num_hidden_layers
@@ -299,4 +312,5 @@ def decoder_specs(
     deterministic: bool = False,
 ) -> list[Spec]:
     """Every kernel that such a Decoder calls."""
-    return network_of(source, quantize).specs(options_of(kv_dtype, deterministic))
+    own = network_of(source, quantize).specs(options_of(kv_dtype, deterministic))
+    return [*own, *sampling.SPECS]

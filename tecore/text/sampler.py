@@ -46,7 +46,10 @@ class Sampler:
 
     def draw(self, logits: np.ndarray, text: array[int]) -> int:
         """The token after `text`, from one row of logits; NO_TOKEN if they are not numbers."""
-        history = None if self._penalty == 1 else np.array(text, np.int32)
+        history = None
+        if self._penalty != 1:
+            history = np.array(text, np.int32)
+            history = history[history < len(logits)]  # a draft model may have fewer ids
         sample = dispatch.kernel(SAMPLE).caller()
         sample(self._token, logits[None], history, *self._settings, len(text))
         return int(self._token[0])

@@ -1,0 +1,68 @@
+"""What one generation has learnt so far: how often guesses are right, and what steps cost."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from statistics import median_low
+
+_PRIOR_WEIGHT = 4  # in guesses
+_MEMORY = 0.99  # what a guess of the same kind leaves of those before it
+_ROW_COST = 0.2  # of a further row, as a share of a step of one, until one has been timed
+_STALE = 256  # steps, after which every size is tried afresh
+
+
+class HitRates:
+    """For each kind of guess, the chance that it is right if those before it were."""
+
+    def __init__(self, priors: Sequence[float]) -> None:
+        self._priors = priors
+        self._hits, self._tries = [0.0] * len(priors), [0.0] * len(priors)
+
+    def __getitem__(self, kind: int) -> float:
+        hits = self._hits[kind] + _PRIOR_WEIGHT * self._priors[kind]
+        return hits / (self._tries[kind] + _PRIOR_WEIGHT)
+
+    def record(self, kind: int, is_hit: bool) -> None:
+        self._hits[kind] = self._hits[kind] * _MEMORY + is_hit
+        self._tries[kind] = self._tries[kind] * _MEMORY + 1
+
+    def fade(self, kind: int) -> None:
+        """For a kind that was not tried, which thus gets another chance in the end."""
+        self._hits[kind] *= _MEMORY
+        self._tries[kind] *= _MEMORY
+
+
+class StepCosts:
+    """What a step of some rows costs, in steps of one row.
+
+    A row costs the median of what it did in the three steps nearest in size. So costs may rise in
+    stairs, and one step that a busy machine slowed is not believed.
+    """
+
+    def __init__(self) -> None:
+        self.unit = 0.0  # the seconds of a step of one row, once there have been two
+        self._singles: deque[float] = deque(maxlen=5)
+        self._row_costs: dict[int, deque[float]] = {}  # by the step's rows
+        self._costs: dict[int, float] = {}
+        self._steps = 0
+
+    def __getitem__(self, rows: int) -> float:
+        if rows not in self._costs:
+            timed = {1: [_ROW_COST] * 2, **self._row_costs}
+            nearest = sorted(timed, key=lambda size: abs(size - rows))
+            row_costs = [cost for size in nearest for cost in timed[size]]
+            self._costs[rows] = 1 + (rows - 1) * median_low(row_costs[:3])
+        return self._costs[rows]
+
+    def record(self, rows: int, seconds: float) -> None:
+        self._steps += 1
+        if self._steps % _STALE == 0:
+            self._row_costs, self._costs = {}, {}
+        if rows == 1:
+            self._singles.append(seconds)
+            self.unit = median_low(self._singles) if len(self._singles) > 1 else 0.0
+        else:
+            row_cost = max(seconds / self.unit - 1, 0.0) / (rows - 1)
+            self._row_costs.setdefault(rows, deque(maxlen=3)).appendleft(row_cost)
+            self._costs = {}
