@@ -9,8 +9,9 @@ import sys
 from collections.abc import Sequence
 
 from tecore._version import __version__
+from tecore.text.terminal import printable
 
-_COMMANDS = ("info", "build", "pack", "inspect", "cache", "speed", "bench", "check", "show", "tune")
+_COMMANDS = "chat info build pack inspect cache speed bench check show tune".split()
 _INTERRUPTED = 130
 
 
@@ -35,5 +36,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (ImportError, MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:
-        print(f"tecore: error: {str(error) or type(error).__name__}", file=sys.stderr)
+        print(f"tecore: error: {printable(str(error)) or type(error).__name__}", file=sys.stderr)
         return 1

@@ -1,7 +1,5 @@
 """examples/generate.py, on a real model."""
 
-import importlib.util
-import json
 import re
 import subprocess
 import sys
@@ -43,15 +41,6 @@ still for eleven days, during which he mended sacks and taught his daughter to k
 """
 
 
-@pytest.fixture(scope="module")
-def example():
-    spec = importlib.util.spec_from_file_location("generate", SCRIPT)
-    module = sys.modules["generate"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    yield module
-    del sys.modules["generate"]
-
-
 @pytest.mark.network
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--int8"]], ids=["bfloat16", "int8"])
@@ -70,31 +59,11 @@ def test_it_answers_without_torch(flags):
     assert re.search(r"prefill: .* tokens/s\ndecode: .* tokens/s\n$", output)
 
 
-def test_a_tokenizers_files_may_be_saved_on_windows_and_a_broken_one_is_named(example, tmp_path):
-    words = {"type": "WordLevel", "vocab": {"?": 0, "<café>": 1}, "unk_token": "?"}
-    (tmp_path / "tokenizer.json").write_text(json.dumps({"model": words}), "utf-16")
-    (tmp_path / "chat_template.jinja").write_text("<{{ messages[0].content }}>\r\n", "utf-8-sig")
-    assert example.Chat(str(tmp_path)).encode("café") == [1]
-    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 2,}')
-    with pytest.raises(ValueError, match=r"generation_config\.json is not valid JSON"):
-        example.Chat(str(tmp_path))
-
-
 @pytest.mark.network
 @pytest.mark.slow
-def test_the_prompt_follows_the_models_own_template(example):
-    tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(MODEL)
-    prompt = "Is {{ 1 + 1 }} text, in café?"
-    turn = [{"role": "user", "content": prompt}]
-    expected = tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
-    assert example.Chat(MODEL).encode(prompt) == expected
-
-
-@pytest.mark.network
-@pytest.mark.slow
-def test_logits_are_more_accurate_than_those_of_transformers_in_bfloat16(example):
+def test_logits_are_more_accurate_than_those_of_transformers_in_bfloat16():
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    tokens = example.Chat(MODEL).tokenizer.encode(TEXT).ids
+    tokens = tecore.Tokenizer(MODEL).encode(TEXT)
     assert len(tokens) > 300
 
     # A prefill, decodes, a second chunk, and decodes to the end.
