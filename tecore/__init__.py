@@ -36,6 +36,7 @@ from tecore.api.rowwise import (
     layer_norm,
     rowwise,
 )
+from tecore.api.score import Score, score
 from tecore.compiler.request import CompileError
 from tecore.export.fleet import build
 from tecore.models.decoder import Decoder
@@ -70,6 +71,7 @@ __all__ = [
     "QuantLinear",
     "Quantized",
     "RowwiseOp",
+    "Score",
     "Tokenizer",
     "__version__",
     "attention",
@@ -98,6 +100,7 @@ __all__ = [
     "rotary_embedding",
     "route",
     "rowwise",
+    "score",
     "set_num_threads",
     "silu_and_mul",
     "static_scaled_int8_quant",
