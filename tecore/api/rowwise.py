@@ -25,17 +25,15 @@ class _Traced(Definition):
 
     def __init__(self, function: Function, name: str) -> None:
         super().__init__(name, arguments_of(function, name))
-        self._graphs = Traces(function, functools.partial(trace, function, name, self.arguments))
-
-    def version(self) -> object:
-        try:
-            return self._graphs.version()
-        except DefinitionError as error:
-            raise CompileError(str(error)) from None
+        self._function, self._graphs = function, Traces(function, self._trace)
+        self.version = self._graphs.version  # type: ignore[method-assign]  # every call asks
 
     def graph(self, absent: Sequence[str] = ()) -> Graph:
+        return self._graphs.get(tuple(absent))
+
+    def _trace(self, absent: Sequence[str]) -> Graph:
         try:
-            return self._graphs.get(tuple(absent))
+            return trace(self._function, self.name, self.arguments, absent)
         except DefinitionError as error:
             raise CompileError(str(error)) from None
 

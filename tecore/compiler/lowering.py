@@ -19,6 +19,14 @@ from tecore.ir.entry import Operand
 from tecore.schedules import Context, build, space_of
 from tecore.targets import Target
 
+# TVM always describes its variables for a debugger, and the linker strips that. Following them
+# through registers would take a sixth of the back end's time.
+_NO_DEBUG_LOCATIONS = [
+    "-live-debug-variables:bool=0",
+    "-livedebugvalues-input-bb-limit:uint=0",
+    "-livedebugvalues-input-dbg-value-limit:uint=0",
+]
+
 
 @functools.cache
 def _check_versions() -> None:
@@ -82,7 +90,7 @@ def _describe(parameter: Any) -> dict[str, Any]:
 def generate_code(module: ir.Module, target: Target) -> Any:
     """An LLVM module. The schedules leave nothing for TVM's usual pipeline to do, and some of its
     passes (32-bit indices, bfloat16 widening) would do harm."""
-    machine = tvm.target.Target(target.llvm)
+    machine = tvm.target.Target({**target.llvm, "cl-opt": _NO_DEBUG_LOCATIONS})
     functions = {name: body.with_attr("target", machine) for name, body in module.functions.items()}
     lowered = tirx.transform.LowerIntrin()(tvm.IRModule(functions))
     return tvm.get_global_func("target.build.llvm")(lowered, machine)

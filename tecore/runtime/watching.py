@@ -107,8 +107,7 @@ class _Reads:
         self._values.append((read, value))
         return value
 
-    def _watch_path(self, read: _Reader, steps: Iterable[_Step]) -> None:
-        value = self._watch(read)
+    def _watch_path(self, value: Any, steps: Iterable[_Step]) -> None:
         for step in steps:
             if value is _ABSENT or _is_pure_code(value):
                 break
@@ -147,12 +146,13 @@ class _Reads:
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         variables = {name: partial(getattr, cell, "cell_contents") for name, cell in cells}
         variables |= {name: partial(bound.get, name) for name in bound}
-        for is_global, name, steps in _paths(code):
-            if is_global and name not in scope:  # a builtin, unless it is assigned later
-                self._watch(partial(scope.get, name))
-                self._watch_whole(function.__builtins__.get(name))
-            elif read := partial(scope.get, name) if is_global else variables.get(name):
-                self._watch_path(read, steps)
+        for (is_global, name), paths in _paths(code).items():
+            if read := partial(scope.get, name) if is_global else variables.get(name):
+                value = self._watch(read)
+                if is_global and name not in scope:  # a builtin, unless it is assigned later
+                    value = function.__builtins__.get(name)
+                for steps in paths.values():
+                    self._watch_path(value, steps)
         self._watch_whole(function.__defaults__)
         self._watch_whole(function.__kwdefaults__)
 
@@ -241,9 +241,9 @@ def _is_member(name: str, value: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _paths(code: types.CodeType) -> list[tuple[bool, str, list[_Step]]]:
-    """Each variable that is loaded: whether it is global, its name, and what is taken from it."""
-    paths: dict[Hashable, tuple[bool, str, list[_Step]]] = {}
+def _paths(code: types.CodeType) -> dict[tuple[bool, str], dict[str, list[_Step]]]:
+    """What is taken from each variable, which is known by whether it is global and by its name."""
+    paths: dict[tuple[bool, str], dict[str, list[_Step]]] = {}
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     for at, instruction in enumerate(instructions):
         kind = instruction.opname
@@ -252,9 +252,12 @@ def _paths(code: types.CodeType) -> list[tuple[bool, str, list[_Step]]]:
         if kind in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF") or "LOAD_FAST" in kind:
             steps, is_global = list(_steps(instructions, at + 1)), kind[5:] in ("GLOBAL", "NAME")
             for name, taken in _loaded(code, instruction, steps):
-                paths[is_global, name, repr(taken)] = is_global, name, taken
-    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return [*paths.values(), *(path for each in inner for path in _paths(each))]
+                paths.setdefault((is_global, name), {})[repr(taken)] = taken
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            for variable, own in _paths(inner).items():
+                paths.setdefault(variable, {}).update(own)
+    return paths
 
 
 def _loaded(
