@@ -9,9 +9,12 @@ import sys
 from collections.abc import Sequence
 
 from tecore._version import __version__
+from tecore.models.families import OWN_FAMILIES
 from tecore.text.terminal import printable
 
 _COMMANDS = "chat info build pack inspect cache speed bench check show tune".split()
+
+_TAKING_A_MODEL = "chat", "build", "pack", "speed", "bench", "tune"
 _INTERRUPTED = 130
 
 
@@ -26,8 +29,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         summary = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=summary)
         module.add_arguments(command)
+        if name in _TAKING_A_MODEL:
+            command.add_argument(
+                "--family",
+                action="append",
+                default=[],
+                metavar="FILE",
+                help="a Python file or module that defines a `tecore.family`; may be repeated",
+            )
         command.set_defaults(run=module.run)
     parsed = parser.parse_args(arguments)
+    if own := getattr(parsed, "family", None):  # through the environment, for child processes too
+        os.environ[OWN_FAMILIES] = os.pathsep.join([*own, os.environ.get(OWN_FAMILIES, "")])
     try:
         return parsed.run(parsed)
     except KeyboardInterrupt:

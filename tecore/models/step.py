@@ -69,8 +69,7 @@ class Step:
         self._capacities = {slots: slots.capacity for pool in pools for slots in pool.slots}
         self.feeds = {pool: pool.feed(self) for pool in pools}
         self._angles: dict[Rotary, np.ndarray] = {}
-        self.memory: dict[Buffer, np.ndarray] = {}
-        self._views: dict[tuple[int, str], np.ndarray] = {}
+        self._views: dict[tuple[int, int, str], np.ndarray] = {}
         self._record(nodes)
 
     def serves(self, length: int) -> bool:
@@ -116,7 +115,7 @@ class Step:
     def rows(self, value: Value, heads: int = 1) -> np.ndarray:
         """A value's array: [tokens, width], or with several heads [tokens, heads, size]."""
         memory, extent = self.memory[value.buffer], self._extent(value.buffer)
-        if (key := (id(memory), extent)) not in self._views:
+        if (key := (id(memory), value.buffer.width, extent)) not in self._views:
             self._views[key] = self.program.varying(extent, memory[:, : value.buffer.width])
         view = self._views[key]
         view = view if value.is_whole else view[:, value.start : value.stop]
@@ -135,32 +134,36 @@ class Step:
         return "wanted" if buffer in self._short else "tokens"
 
     def _record(self, whole: Sequence[Node]) -> None:
-        """Give each buffer memory for as long as it is read, and record each node."""
         nodes, self._short = for_wanted_rows(whole)
-        self._result = nodes[-1].outputs[0]
-        moved = {node.result.width for node in nodes if isinstance(node, WantedRows)}
-        last_reader = {each.buffer: node for node in nodes for each in node.inputs.values()}
-        spare: defaultdict[tuple[int, str], list[np.ndarray]] = defaultdict(list)
+        self._result, self.memory = nodes[-1].outputs[0], _allocate(nodes)
         for node in nodes:
-            read = [each.buffer for each in node.inputs.values()]
-            ending = dict.fromkeys(each for each in read if last_reader[each] is node)
-            read_once = [each for each in ending if read.count(each) == 1]
-            self._writing, reused = node.outputs[0], node.inputs.get(node.reusable)
-            if self._writing is self._result:
-                # Each run gives its own array for the result, so this one is never touched.
-                self.memory[self._writing] = np.empty((MAX_TOKENS, node.result.width), np.float32)
-            elif reused and reused.is_whole and reused.buffer in read_once:
-                self.memory[self._writing] = self.memory[reused.buffer]
-                del ending[reused.buffer]
-            for buffer in (each for each in node.outputs if each not in self.memory):
-                padding = -buffer.width % _MOVED_AT_ONCE * (buffer.width in moved)
-                free, shape = (
-                    spare[buffer.width, buffer.dtype],
-                    (MAX_TOKENS, buffer.width + padding),
-                )
-                self.memory[buffer] = (
-                    free.pop() if free else arrays.aligned_zeros(shape, buffer.dtype)
-                )
+            self._writing = node.outputs[0]
             node.record(self)
-            for buffer in (*ending, *(each for each in node.outputs if each not in last_reader)):
-                spare[buffer.width, buffer.dtype].append(self.memory[buffer])
+
+
+def _allocate(nodes: Sequence[Node]) -> dict[Buffer, np.ndarray]:
+    """Memory for each buffer. Once nothing reads a buffer any more, a later one gets its memory."""
+    last_reader = {each.buffer: node for node in nodes for each in node.inputs.values()}
+    padded = {node.outputs[0] for node in nodes if isinstance(node, WantedRows)}
+    for node in reversed(nodes):
+        if node.outputs[0] in padded and node.reusable in node.inputs:
+            padded.add(node.inputs[node.reusable].buffer)
+    # Each run gives its own array for the result, so this one is never touched.
+    result = nodes[-1].outputs[0]
+    memory = {result: np.empty((MAX_TOKENS, result.width), np.float32)}
+    spare: defaultdict[tuple[int, str], list[np.ndarray]] = defaultdict(list)
+    for node in nodes:
+        read = [each.buffer for each in node.inputs.values()]
+        ending = [each for each in dict.fromkeys(read) if last_reader[each] is node]
+        reused = node.inputs.get(node.reusable)
+        is_free = reused and reused.buffer in ending and read.count(reused.buffer) == 1
+        if reused and is_free and reused.is_whole and node.outputs[0] is not result:
+            memory[node.outputs[0]] = memory[reused.buffer]
+            ending.remove(reused.buffer)
+        for buffer in (each for each in node.outputs if each not in memory):
+            width = buffer.width + -buffer.width % _MOVED_AT_ONCE * (buffer in padded)
+            free, shape = spare[width, buffer.dtype], (MAX_TOKENS, width)
+            memory[buffer] = free.pop() if free else arrays.aligned_zeros(shape, buffer.dtype)
+        for buffer in (*ending, *(each for each in node.outputs if each not in last_reader)):
+            spare[memory[buffer].shape[1], buffer.dtype].append(memory[buffer])
+    return memory

@@ -62,7 +62,7 @@ class FolderCheckpoint(Checkpoint):
         return [
             name
             for name in self._tensors.unused
-            if name.partition(".")[0] in self._roots
+            if (name.partition(".")[0] in self._roots or not self.family.is_built_in)
             and _OTHER_PARTS.isdisjoint(name.split("."))
             and not any(f".layers.{index}." in name for index in drafts)
         ]

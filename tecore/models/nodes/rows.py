@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -128,7 +128,9 @@ class WantedRows(Node):
 
 @dataclass(eq=False)
 class Positions(Node):
-    """Each token's position in its sequence, as a float."""
+    """Each token's position in its sequence, or what `function` makes of it, as a float."""
+
+    function: Callable[[np.ndarray], np.ndarray] | None = None
 
     is_row_local: ClassVar[bool] = False
 
@@ -136,6 +138,7 @@ class Positions(Node):
         return layer_specs("float32", "float32", 1, 1, rows=True)[1:]
 
     def record(self, step: Step) -> None:
-        numbers = np.arange(step.length, dtype=np.float32).repeat(step.variants)
-        table = Linear(numbers[:, None], backend="te")
+        numbers = np.arange(step.length, dtype=np.float64)
+        numbers = numbers if self.function is None else self.function(numbers)
+        table = Linear(np.asarray(numbers, np.float32).repeat(step.variants)[:, None], backend="te")
         step.program.add(table.rows, step.positions, out=step.rows(self.result))

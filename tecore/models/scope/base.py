@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -90,11 +90,14 @@ class ModuleCalls:
     def _at_an_end(self, matrix: Matrix, name: str) -> Projection:
         return Projection([matrix.quantized(for_head(self._trace.quantize))], [name])
 
-    def positions(self) -> Symbol:
-        """Each token's position in its sequence, as a value of width 1."""
-        if "positions" not in self._trace.memo:
-            self._trace.memo["positions"] = self._add(Positions({}, (Buffer(1),)))
-        return self._trace.memo["positions"]
+    def positions(self, function: Callable[[np.ndarray], np.ndarray] | None = None) -> Symbol:
+        """Each token's position in its sequence, as a value of width 1.
+
+        `function` maps a NumPy array of positions to the numbers to give in their place.
+        """
+        if (key := ("positions", function)) not in self._trace.memo:
+            self._trace.memo[key] = self._add(Positions({}, (Buffer(1),), function))
+        return self._trace.memo[key]
 
     def linear(
         self,

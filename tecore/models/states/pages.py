@@ -144,7 +144,8 @@ class PageFeed(Feed):
 
     def plan(self, step: Step, cache: KVCache, heads: int) -> AttentionPlan:
         """Recorded once for all layers of one shape."""
-        if (shape := (heads, cache.num_kv_heads, cache.head_dim)) not in self._plans:
+        shape = heads, cache.num_kv_heads, cache.head_dim, cache.value_dim, cache.latent
+        if shape not in self._plans:
             batch = step.starts, step.lengths, self.table
             self._plans[shape] = step.program.add(
                 cache.plan, heads, *batch, window=self._window, copy=False
