@@ -111,6 +111,9 @@ class Config(Fields):
         is_count = isinstance(value, float) and value.is_integer() and abs(value) < MAX_LENGTH
         return int(value) if is_count else value
 
+    def fields_read(self) -> dict[str, Any]:
+        return {key: self.values.get(key) for key in sorted({"model_type", *self.read})}
+
     def refuse_unread(self) -> None:
         """Once the family has run: refuse what it ignored, if that changes the maths elsewhere."""
         ignored = self._given.values.keys() - self.read - self._defaults.keys()

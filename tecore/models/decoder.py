@@ -109,7 +109,13 @@ class Decoder:
             for node in self._network.nodes:
                 node.attach(store, options)
             self._step_for(0, hidden=self._network.head is None)
-        store.fingerprint = trace.checkpoint.fingerprint(trace.quantize, options.kv_dtype)
+        settings = {"quantize": trace.quantize, "kv_dtype": options.kv_dtype}
+        facts = {
+            **trace.config.fields_read(),
+            "weights": trace.checkpoint.fingerprint(),
+            **settings,
+        }
+        store.identity = {name: repr(each) for name, each in facts.items()}
 
     @property
     def vocab_size(self) -> int:
@@ -186,7 +192,9 @@ class Decoder:
         self, jobs: list[_Job], hidden: bool, replaced: list[tuple[Sequence, Snapshot]]
     ) -> np.ndarray:
         for job in jobs:
-            job.snapshot = self._with_tokens(job.sequence._snapshot.settled(), job.new)
+            # Even a call that fails may write over the tokens that were ahead.
+            job.sequence._snapshot = job.sequence._snapshot.settled()
+            job.snapshot = self._with_tokens(job.sequence._snapshot, job.new)
         nodes = self._network.hidden_nodes if hidden else self._network.nodes
         out = np.empty((sum(job.wanted for job in jobs), nodes[-1].result.width), np.float32)
         done = 0

@@ -58,6 +58,10 @@ def test_a_saved_sequence_is_refused_if_damaged_or_of_another_model(decoder, tmp
     (tmp_path / "tuned.gguf").write_bytes(changed)
     with pytest.raises(ValueError, match="another model"):
         opened(tmp_path / "tuned.gguf").restore(path)
+    base = b"gemma2.attention.sliding_window\x04\0\0\0"
+    (tmp_path / "wider.gguf").write_bytes(WINDOWED.read_bytes().replace(base + b"\t", base + b"\n"))
+    with pytest.raises(ValueError, match="another model, with other sliding_window"):
+        opened(tmp_path / "wider.gguf").restore(path)
     for at in [0, 8, 16, 30, *rng.integers(len(whole), size=20), len(whole) - 1]:
         for content in whole[:at], whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :]:
             path.write_bytes(content)

@@ -94,9 +94,9 @@ class Checkpoint(ABC):
         """The stored tensors that nobody has asked for, and that might change the maths."""
         return ()
 
-    def fingerprint(self, *settings: Any) -> str:
-        """Of the weights that have been read, as they are stored, and of `settings`."""
-        return hashlib.sha256(repr([sorted(self._digests.items()), settings]).encode()).hexdigest()
+    def fingerprint(self) -> str:
+        """Of the weights that have been read, as they are stored."""
+        return hashlib.sha256(repr(sorted(self._digests.items())).encode()).hexdigest()
 
     def _watched(self, name: str, matrix: Matrix) -> Matrix:
         digests = self._digests

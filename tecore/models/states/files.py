@@ -34,7 +34,7 @@ def write(path: str | os.PathLike[str], store: Store, snapshot: Snapshot) -> Non
         saved = store.turns.take(state.saved, snapshot.cached)
         arrays |= {f"{nth}.{name}": each for name, each in saved.items()}
     header = {
-        "model": store.fingerprint,
+        "model": store.identity,
         "cached": snapshot.cached,
         "is_long": snapshot.is_long,
         "arrays": {name: [each.dtype.str, each.shape] for name, each in arrays.items()},
@@ -56,8 +56,9 @@ def read(path: str | os.PathLike[str], store: Store) -> Snapshot:
     file = Path(os.path.expanduser(path))
     header, content = _checked(file)
     try:
-        if header["model"] != store.fingerprint:
-            raise ValueError("it was saved from another model, quantize or kv_dtype")
+        # Another release may read other fields of the config, so only those of both count.
+        if others := [k for k, v in header["model"].items() if store.identity.get(k, v) != v]:
+            raise ValueError(f"it was saved from another model, with other {', '.join(others)}")
         arrays, offset = {}, 0
         for name, (dtype, shape) in header["arrays"].items():
             arrays[name] = np.frombuffer(content, dtype, math.prod(shape), offset).reshape(shape)

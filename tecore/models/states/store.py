@@ -50,7 +50,7 @@ class Store:
     def __init__(self, limit: int | None = None, history: int = HISTORY) -> None:
         """`limit` is in bytes."""
         self.limit, self.history, self.turns = limit, history, Turns()
-        self.fingerprint = ""  # of the model, for saved sequences
+        self.identity: dict[str, str] = {}  # what tells its model from others, for saved sequences
         self._pools: dict[Hashable, Pool] = {}
 
     @property
