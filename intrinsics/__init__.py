@@ -33,10 +33,17 @@ def micro_kernels(target: Target, dtype: str) -> list[MicroKernel]:
     return _ISAS[target.arch].micro_kernels(target, dtype)
 
 
-def grouped_kernels(target: Target, largest_level: int) -> list[MicroKernel]:
-    """Those that multiply int8 by unsigned levels up to this one exactly, best first."""
-    kernels = _ISAS[target.arch].grouped_kernels(target)
-    return [each for each in kernels if each.instruction.exact_depth(largest_level) >= 8]
+def grouped_kernels(target: Target, largest_level: int, centre: int = 0) -> list[MicroKernel]:
+    """Those that multiply int8 by unsigned levels up to this one exactly, best first.
+
+    The sums may start from a value that, in effect, takes `centre` from each level.
+    """
+    reach = max(centre, largest_level - centre)
+    return [
+        each
+        for each in _ISAS[target.arch].grouped_kernels(target)
+        if each.instruction.exact_depth(largest_level) and each.instruction.exact_depth(reach) >= 8
+    ]
 
 
 def wrappers(target: Target) -> str:

@@ -30,8 +30,9 @@ class Instruction:
     # With 2, the accumulator holds a row's even columns and then its odd ones.
     weave: int = 1
     a_lanes: int = 1  # consecutive steps of A in a register, where the instruction can pick one
-    # Where the accumulator holds each sum as two int16 halves: the function that adds them up.
-    settle: Callable[[Expr], Expr] | None = None
+    # Where the accumulator holds each sum as two int16 halves: (total, acc, multipliers) -> total,
+    # which adds each half, times its int16 multiplier, to an int32.
+    widen: Callable[[Expr, Expr, Expr], Expr] | None = None
 
     @property
     def acc_dtype(self) -> str:
@@ -44,7 +45,7 @@ class Instruction:
 
     def exact_depth(self, largest_b: int) -> int:
         """How many products with activations of -127 to 127 cannot overflow the accumulator."""
-        if self.settle is None:
+        if self.widen is None:
             return (2**31 - 1) // (127 * largest_b)
         return (2**15 - 1) // (127 * largest_b) // 2 * self.depth
 

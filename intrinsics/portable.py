@@ -152,6 +152,10 @@ class VectorUnit(ABC):
         )
         return (raw >> by if source > target else raw << by) & mask
 
+    def bit_field(self, word: Expr, first: int, count: int) -> Expr:
+        """`count` bits of an int64, from bit `first`."""
+        return word >> first & (1 << count) - 1
+
     def pin(self, value: Expr) -> Expr:
         """The same 32-bit lanes, computed before any later load. LLVM would otherwise reorder a
         long tile until it spills. The result is an expression that must be evaluated in place."""

@@ -102,6 +102,12 @@ class X86Unit(StreamingUnit):
         name, dtype = f"tecore_pshufb{size}", f"uint8x{size}"
         return ir.concat([ir.wrapper(name, dtype, entries, each) for each in pieces(codes, size)])
 
+    def bit_field(self, word: Expr, first: int, count: int) -> Expr:
+        if self.lanes == 4 or first == 0:  # bextr came with AVX2
+            return super().bit_field(word, first, count)
+        # Given the constant, LLVM would use three instructions.
+        return ir.llvm("x86.bmi.bextr.64", "int64", word, ir.opaque(first | count << 8))
+
     def _to_int32(self, register: Expr) -> Expr:
         dtype = f"uint32x{self.lanes}"
         if self.lanes == 16:
@@ -159,11 +165,10 @@ def _pmaddubsw(isa: str, lanes: int) -> Instruction:
         signed = ir.bits(_broadcast_word(a, lanes), "int8")
         return tirx.call_pure_extern(dtype, f"tecore_pmaddubsw{lanes}", acc, b, signed)
 
-    def settle(acc: Expr) -> Expr:
-        zeros, ones = ir.splat(0, lanes, "int32"), ir.splat(1, 2 * lanes, "int16")
-        return ir.wrapper(f"tecore_pmaddwd{lanes}", dtype, zeros, acc, ones)
+    def widen(total: Expr, acc: Expr, multipliers: Expr) -> Expr:
+        return tirx.call_pure_extern(dtype, f"tecore_pmaddwd{lanes}", total, acc, multipliers)
 
-    return Instruction(f"{isa}-pmaddubsw", "int8", "uint8", 1, lanes, 4, implement, settle=settle)
+    return Instruction(f"{isa}-pmaddubsw", "int8", "uint8", 1, lanes, 4, implement, widen=widen)
 
 
 def _pmaddwd(isa: str, lanes: int) -> Instruction:
@@ -213,7 +218,7 @@ def grouped_kernels(target: Target) -> list[MicroKernel]:
     # AVX2: 5 x 2 and a product, or 4 x 2 likewise. SSE2: 4 x 2, or 2 x 2.
     isa, rows, columns, accumulators, unpacking = {
         16: ("avx512", 6, 64, 28, (8, 32)),
-        8: ("avx2", 5, 16, 12, (4, 16)),
+        8: ("avx2", 5, 16, 12, (6, 16)),
         4: ("sse2", 4, 8, 10, (2, 8)),
     }[lanes]
 

@@ -1,9 +1,9 @@
-"""Rows of activations for grouped weights: int8, with a scale for each chunk of 32.
+"""Rows of activations for grouped weights: int8, with a scale for each `Format.activation_span`.
 
 They lie as [slice of K][block of an instruction's rows][chunk][codes, then words], so a tile finds
 all its rows at fixed distances. The codes are [step][row][depth]. The words are [word][row]: the
-chunk's scale; for each span of the weights, what its integer sums start from; and for weights with
-an offset, each span's sum.
+chunk's scale; what each of its integer sums starts from; and for weights with an offset, the sum of
+each span.
 """
 
 from __future__ import annotations
@@ -25,6 +25,11 @@ SLICE = 16  # chunks
 _SMALLEST_SCALE = 2.0**-126  # its reciprocal is still finite
 
 
+def centre_of(form: Format) -> int:
+    """The zero point that 16-bit sums can leave out as they go, and so hold more products."""
+    return form.zero if form.activation_span > CHUNK and isinstance(form.zero, int) else 0
+
+
 @dataclass(frozen=True)
 class Activations:
     unit: VectorUnit
@@ -36,6 +41,22 @@ class Activations:
         """What is taken from each level, where the instruction could not hold it otherwise."""
         signed = self.instruction.b_dtype == "int8"
         return 128 if signed and self.format.largest_level > 127 else 0
+
+    @property
+    def scales_integers(self) -> bool:
+        """Whether the weights' small integer scales are applied as 16-bit sums are widened."""
+        return self.format.activation_span > CHUNK and self.instruction.widen is not None
+
+    @property
+    def run(self) -> int:
+        """The consecutive weights whose products one accumulator can hold."""
+        centre = centre_of(self.format)
+        most = self.instruction.exact_depth(max(centre, self.format.largest_level - centre))
+        return min(1 << most.bit_length() - 1, self.format.span)
+
+    @property
+    def has_starts(self) -> bool:
+        return not self.scales_integers or self.format.zero != 0
 
     @property
     def chunk_bytes(self) -> int:
@@ -53,12 +74,17 @@ class Activations:
         return (chunk >> SLICE.bit_length() - 1) * slice_stride + within
 
     @property
-    def _spans(self) -> int:
-        return CHUNK // self.format.span
+    def _part(self) -> int:
+        """The activations that each start or sum stands for."""
+        return self.run if self.scales_integers and self.has_starts else self.format.span
+
+    @property
+    def _parts(self) -> int:
+        return CHUNK // self._part
 
     @property
     def _word_count(self) -> int:
-        return 1 + self._spans * (1 + self.format.has_offset)
+        return 1 + self._parts * (self.has_starts + self.format.has_offset)
 
     @property
     def _copies(self) -> int:
@@ -84,12 +110,14 @@ class Activations:
         return self._spread(self._words(chunk, 0, "float32"))
 
     def start(self, chunk: Pointer, k: int) -> Expr:
-        """What the integer sums of a span start from: the rounder, less the zero point's share."""
-        return self._spread(self._words(chunk, 1 + k // self.format.span, "int32"))
+        """What the integer sums start from at weight `k`: minus the zero point's share, and the
+        rounder too if they are to be read as floats."""
+        return self._spread(self._words(chunk, 1 + k // self._part, "int32"))
 
     def total(self, chunk: Pointer, k: int) -> Expr:
         """The sum of a span's activations, for weights with an offset."""
-        return self._spread(self._words(chunk, 1 + self._spans + k // self.format.span, "float32"))
+        word = 1 + self._parts * self.has_starts + k // self._part
+        return self._spread(self._words(chunk, word, "float32"))
 
     def _words(self, chunk: Pointer, word: int, dtype: str) -> Pointer:
         before = self._code_bytes + 4 * self._copies * word
@@ -106,13 +134,13 @@ class Activations:
 
         It takes a chunk for each lane at a time, so that one tree of shuffles reduces them all.
         """
-        lanes, stride = self.unit.lanes, self.instruction.rows * self.chunk_bytes
-        spans, count = self._spans, self._word_count
+        lanes, stride = self._lanes, self.instruction.rows * self.chunk_bytes
+        parts, count = self._parts, self._word_count
         inverses, words = ir.stack("float32", lanes), ir.stack("int32", count * lanes)
-        partial = ir.stack("uint32", spans * lanes * lanes)
+        partial = ir.stack("uint32", parts * lanes * lanes)
 
-        def reduced(combine: Callable[[Expr, Expr], Expr], span: int) -> Expr:
-            starts = range(span * lanes * lanes, (span + 1) * lanes * lanes, lanes)
+        def reduced(combine: Callable[[Expr, Expr], Expr], part: int) -> Expr:
+            starts = range(part * lanes * lanes, (part + 1) * lanes * lanes, lanes)
             return _across(combine, [partial.load(start, lanes) for start in starts])
 
         with ir.loop(0, chunks, lanes) as first:
@@ -123,41 +151,59 @@ class Activations:
                 raw = source.view("uint32").load(nth * CHUNK, CHUNK)
                 magnitudes = pieces(ir.let(raw & uint32(0x7FFFFFFF, raw)), lanes)
                 partial.store(nth * lanes, _folded(tirx.Max, magnitudes))
-            step = ir.bits(reduced(tirx.Max, 0), "float32") * ir.splat(1 / 127, lanes)
+            peaks = reduced(tirx.Max, 0)
+            if self.format.activation_span > CHUNK:
+                peaks = _across(tirx.Max, [peaks] * lanes)
+            step = ir.bits(peaks, "float32") * ir.splat(1 / 127, lanes)
             scale = ir.let(tirx.Max(ir.splat(_SMALLEST_SCALE, lanes), step))  # a NaN stays
             inverses.store(0, ir.splat(1.0, lanes) / scale)
             words.store(0, ir.bits(scale, "int32"))
             with ir.loop(ir.opaque(lanes)) as nth:
                 where = source + nth * CHUNK, inverses[nth], packed + nth * stride, row
-                for span, sums in enumerate(self._store_codes(*where)):
-                    partial.store((span * lanes + nth) * lanes, sums)
-            for span in range(spans):
-                for nth, word in enumerate(self._span_words(reduced(tirx.Add, span), scale)):
-                    words.store((1 + nth * spans + span) * lanes, word)
+                for part, sums in enumerate(self._store_codes(*where)):
+                    partial.store((part * lanes + nth) * lanes, sums)
+            for part in range(parts):
+                for nth, word in enumerate(self._part_words(reduced(tirx.Add, part), scale)):
+                    words.store((1 + nth * parts + part) * lanes, word)
             for nth, word in itertools.product(range(lanes), range(count)):
                 copies = ir.splat(words[word * lanes + nth], self._copies)
                 self._words(packed + nth * stride, word, "int32").store(row * self._copies, copies)
 
+    @property
+    def _lanes(self) -> int:
+        """The chunks that are quantised at once: those that share a scale, or a register's."""
+        shared = self.format.activation_span // CHUNK
+        return shared if shared > 1 else self.unit.lanes
+
     def _store_codes(self, source: Pointer, inverse: Expr, chunk: Pointer, row: Expr) -> list[Expr]:
-        """Returns a register of partial sums for each span, each term with the rounder's bits."""
+        """Returns a vector of partial sums for each part of the chunk."""
         m, depth, dtype = self.instruction.rows, self.instruction.depth, self.instruction.a_dtype
         factors = source.load(0, CHUNK), ir.splat(inverse, CHUNK), ir.splat(ROUNDER, CHUNK)
-        rounded = ir.let(ir.bits(multiply_add(*factors), "int32"))
+        rounded = ir.let(ir.bits(multiply_add(*factors), "uint32"))
         codes, room = ir.let(cast(rounded, dtype)), chunk.view(dtype)
         for nth, piece in enumerate(pieces(codes, CHUNK if m == 1 else depth)):
             room.store((nth * m + row) * depth, piece)
-        registers = (pieces(each, self.unit.lanes) for each in pieces(rounded, self.format.span))
-        return [_folded(tirx.Add, each) for each in registers]
+        lanes = self._lanes
+        excess = ir.splat(self._part // lanes * ROUNDER_BITS % 2**32, lanes, "uint32")
+        sums = [_folded(tirx.Add, pieces(p, lanes)) - excess for p in pieces(rounded, self._part)]
+        if self.scales_integers and self.has_starts:
+            # As in the accumulator, the last two of each four go to the upper half.
+            shifts = ir.concat([tirx.const(lane % 4 // 2 * 16, "uint32") for lane in range(lanes)])
+            return [each << shifts for each in sums]
+        return sums
 
-    def _span_words(self, wrapped: Expr, scale: Expr) -> list[Expr]:
-        lanes, form = self.unit.lanes, self.format
-        excess = ir.splat(form.span * ROUNDER_BITS % 2**32, lanes, "uint32")
-        total = ir.let(ir.bits(ir.bits(wrapped, "uint32") - excess, "int32"))
+    def _part_words(self, sums: Expr, scale: Expr) -> list[Expr]:
+        """The start and the total, as far as the weights need them."""
+        lanes, form, sums = self._lanes, self.format, ir.let(ir.bits(sums, "int32"))
         rounder = ir.splat(ROUNDER_BITS, lanes, "int32")
         if form.has_offset:
-            return [rounder, ir.bits(cast(total, "float32") * scale, "int32")]
+            return [*[rounder] * self.has_starts, ir.bits(cast(sums, "float32") * scale, "int32")]
         assert isinstance(form.zero, int)
-        return [rounder - ir.splat(form.zero - self.shift, lanes, "int32") * total]
+        share = ir.let(ir.splat(self.shift - form.zero, lanes, "int32") * sums)
+        if not self.scales_integers:
+            return [rounder + share]
+        # A negative lower half has borrowed from the upper one.
+        return [share + (share & ir.splat(0x8000, lanes, "int32")) * ir.splat(2, lanes, "int32")]
 
 
 def _folded(combine: Callable[[Expr, Expr], Expr], vectors: Sequence[Expr]) -> Expr:

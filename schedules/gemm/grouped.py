@@ -10,13 +10,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 from tvm import tirx
 
 from tecore import intrinsics, ir
 from tecore.catalog.grouped import grouped_product
 from tecore.catalog.spec import Config, Spec
-from tecore.formats.format import CHUNK, Field, Format
+from tecore.formats.format import CHUNK
 from tecore.formats.panels import Panels
 from tecore.formats.weights import weight_format
 from tecore.intrinsics import MicroKernel
@@ -25,27 +26,42 @@ from tecore.ir.entry import Arguments, Parameter
 from tecore.ir.memory import CACHE_LINE
 from tecore.schedules.context import Context, Knob, Space, register_conflict
 from tecore.schedules.gemm import packing
-from tecore.schedules.gemm.activations import SLICE, Activations
-from tecore.schedules.gemm.grouped_tile import TOTALS_BYTES, Fetch, GroupedTile, operand
+from tecore.schedules.gemm.activations import SLICE, Activations, centre_of
+from tecore.schedules.gemm.grouped_tile import (
+    Fetch,
+    FloatScaledTile,
+    GroupedTile,
+    IntegerScaledTile,
+    Operands,
+)
 from tecore.schedules.gemm.knobs import common_knobs
 from tecore.schedules.gemm.product import Product
 from tecore.schedules.gemm.tile import rows_of
 from tecore.schedules.gemm.tile_shapes import TileRows, TileShape
-from tecore.schedules.gemm.unpacking import ChunkReader
+from tecore.schedules.gemm.unpacking import ChunkReader, UnpackedReader, embed_grid
 from tecore.schedules.rowwise.sweeps import Sink
 from tecore.targets import Target
 
 _NARROWEST_PANEL = 8
 _NEVER = 1 << 20
+_STRETCH = 8  # chunks: the longest that activations share a scale for
 _DIRECT_CHUNKS = 128  # a block along K that stays in L2 while a few tiles pass over it
 
-# Each panel's reader; the streams to fetch meanwhile from memory; and those to bring into L1.
-_Chunk = tuple[list[ChunkReader], list[Pointer], list[Pointer]]
+
+class _Source(NamedTuple):
+    """Where a tile finds its weights, and what it fetches meanwhile."""
+
+    readers: Callable[[Expr], Sequence[ChunkReader]]  # of a chunk, for each panel
+    first: Expr  # the chunk at which those begin the tile's block
+    # By the chunk of the block: the streams to fetch from memory, and those to bring into L1.
+    streams: Callable[[Expr], tuple[Sequence[Pointer], Sequence[Pointer]]]
+    unpacked: bool
 
 
 def _kernels(spec: Spec, target: Target) -> dict[str, MicroKernel]:
-    largest = weight_format(spec.choice("weights")).largest_level
-    return {each.name: each for each in intrinsics.grouped_kernels(target, largest)}
+    form = weight_format(spec.choice("weights"))
+    kernels = intrinsics.grouped_kernels(target, form.largest_level, centre_of(form))
+    return {each.name: each for each in kernels}
 
 
 def _panel_columns(kernel: MicroKernel) -> int:
@@ -58,6 +74,9 @@ def _knobs(spec: Spec, target: Target) -> list[Knob]:
     heights, widths = (2, 3, 4, 5, 6, 8, 12), (8, 16, 32, 64)
     rows, columns = best.scaling_tile or (best.rows, best.columns)
     chunks = 32 * best.columns // columns  # a narrower tile takes a deeper block
+    form = weight_format(spec.choice("weights"))
+    # On 16 registers, joining two planes costs as much as two rows do. A grid costs eight.
+    is_slow = form.grid or (form.bits in (3, 5, 6) and best.accumulators < 16)
     return [
         Knob("micro_kernel", tuple(kernels), best.name),
         Knob("tile_rows", heights, rows, "prefill"),
@@ -65,7 +84,11 @@ def _knobs(spec: Spec, target: Target) -> list[Knob]:
         Knob("decode_rows", heights, best.unpacking_tile[0], "decode"),
         Knob("decode_columns", widths, best.unpacking_tile[1], "decode"),
         # From this many tiles of rows, each block of weights is unpacked once for all of them.
-        Knob("unpack_tiles", (2, 3, 4, 5, 6, 8, 12, _NEVER), 5),
+        Knob(
+            "unpack_tiles",
+            (2, 3, 4, 5, 6, 8, 12, _NEVER),
+            2 if is_slow else 4 if best.accumulators < 16 else 5,
+        ),
         Knob("streams", (1, 2, 4, 8), 4, "decode"),  # panels that a single row reads at once
         Knob("block_chunks", (8, 16, 32, 48, 64, 128), chunks, "prefill", live=True),
         Knob(
@@ -103,11 +126,6 @@ def grouped_panels(context: Context) -> tuple[MicroKernel, Panels]:
     return kernel, panels
 
 
-def _unpacked(form: Format) -> Format:
-    scale, offset = (Field(name, "float32", form.span) for name in ("scale", "offset"))
-    return Format("unpacked", 8, (scale,), 0, (offset,) if form.has_offset else ())
-
-
 class GroupedProduct(Product):
     section_step = SLICE * CHUNK
 
@@ -121,7 +139,9 @@ class GroupedProduct(Product):
         most = knob("streams") * self.panels.columns
         self.few = TileRows(kernel, knob("decode_rows"), knob("decode_columns"), most_columns=most)
         self.strip_columns = max(self.width, self.few.widest)
-        self.unpacked = Panels(_unpacked(form), self.width, self.panels.depth)
+        unpacked = UnpackedReader.format_for(form, self.activations.scales_integers)
+        self.unpacked = Panels(unpacked, self.width, self.panels.depth)
+        embed_grid(context, form)
         self.order: Pointer | None = None
 
     def parameters(self) -> list[Parameter]:
@@ -143,7 +163,8 @@ class GroupedProduct(Product):
     def buffers(self, k: Expr) -> list[tuple[str, Expr]]:
         block = self.unpacked.panel_bytes(self.context.knob("block_chunks") * CHUNK)
         row = ("float32", ir.round_up(k, SLICE * CHUNK))
-        return [("uint8", TOTALS_BYTES), ("uint8", block), row, row]
+        sums = 2 * 4 * max(self.many.rows, self.few.rows) * self.strip_columns
+        return [("uint8", sums), ("uint8", block), row, row]
 
     @property
     def slice_stride(self) -> Expr:
@@ -172,10 +193,22 @@ class GroupedProduct(Product):
         ir.note_definition([grouped_product(self.panels.format.span)[1]])
         self.weights, self.count = weights, panels
         self.panel_bytes = self.room.panel_bytes
-        with ir.when(self.many.count(rows) < self.context.knob("unpack_tiles")):
+        too_few = self.many.count(rows) < self.context.knob("unpack_tiles")
+        with ir.when(tirx.any(rows <= self.few.rows, too_few)):
             self._few_rows(rows)
         with ir.otherwise():
             self._many_rows(rows)
+        if self.panels.format.row_scale:
+            self._apply_row_scales(rows)
+
+    def _apply_row_scales(self, rows: Expr) -> None:
+        columns = self.panels.columns
+        with ir.loop(self.count) as panel:
+            (reader,) = self._readers(self._strip(panel, 1), 0)
+            scales = reader.row_scale()
+            with ir.loop(rows) as row:
+                results = self.room.results + (row * self.room.results_stride + panel * columns)
+                results.store(0, results.load(0, columns) * scales)
 
     def _strip(self, first: Expr, count: int) -> list[Pointer]:
         """Adjacent panels. Past the last one, it is repeated, and the results go unused."""
@@ -183,13 +216,14 @@ class GroupedProduct(Product):
         return [(self.weights + each * self.panel_bytes).fixed() for each in chosen]
 
     def _readers(self, strip: Sequence[Pointer], chunk: Expr) -> list[ChunkReader]:
-        unit, panels = self.context.unit, self.panels
-        return [ChunkReader(unit, panels, panel, chunk, panels.columns) for panel in strip]
+        unit, panels, shift = self.context.unit, self.panels, self.activations.shift
+        return [ChunkReader(unit, panels, each, chunk, panels.columns, 0, shift) for each in strip]
 
     def _block_length(self, most: Expr) -> tuple[Expr, Expr]:
         """The count of chunks, at least one since K = 0 has to write zeros, and an even cut."""
         chunks = ir.let(tirx.max(self._chunks(self.k), 1))
-        return chunks, ir.let(ir.ceil_div(chunks, ir.ceil_div(chunks, most)))
+        even = ir.let(ir.ceil_div(chunks, ir.ceil_div(chunks, most)))
+        return chunks, ir.let(ir.round_up(even, _STRETCH))
 
     def _few_rows(self, rows: Expr) -> None:
         knob, columns, step = self.context.knob, self.panels.columns, self.panels.chunk_bytes
@@ -208,15 +242,22 @@ class GroupedProduct(Product):
                 advance = ir.let(ir.ceil_div(step, tiles))
                 for shape in self.few.dispatch(height, "stream"):
                     strip = self._strip(first, shape.columns // columns)
+                    source = self._streamed(strip, start, opening, advance, wrap)
+                    self._run_tile(shape, top, first, start, block, source)
 
-                    def readers(nth: Expr, strip: list[Pointer] = strip) -> _Chunk:
-                        at = ir.let(opening + nth * advance)
-                        at = ir.opaque(at + ir.select(at < self.panel_bytes, 0, wrap))
-                        chunk, near = ir.let(start + nth), knob("near_chunks")
-                        soon = [each + (chunk + near) * step for each in strip if near]
-                        return self._readers(strip, chunk), [each + at for each in strip], soon
+    def _streamed(
+        self, strip: list[Pointer], start: Expr, opening: Expr, advance: Expr, wrap: Expr
+    ) -> _Source:
+        """The panels themselves. Each is fetched from `opening` on, `advance` bytes a chunk."""
+        near = self.context.knob("near_chunks")
 
-                    self._run_tile(shape, top, first, start, block, readers, unpacked=False)
+        def streams(nth: Expr) -> tuple[list[Pointer], list[Pointer]]:
+            at = ir.let(opening + nth * advance)
+            at = ir.opaque(at + ir.select(at < self.panel_bytes, 0, wrap))
+            soon = (start + nth + near) * self.panels.chunk_bytes
+            return [each + at for each in strip], [each + soon for each in strip if near]
+
+        return _Source(partial(self._readers, strip), start, streams, False)
 
     def _many_rows(self, rows: Expr) -> None:
         step, streams = self.panels.chunk_bytes, self.width // self.panels.columns
@@ -238,17 +279,15 @@ class GroupedProduct(Product):
                 own = turn % streams * self.panel_bytes + part * block * advance
                 fetched = (self.weights + following + own).fixed()
                 advance = ir.let(ir.select(part < parts, advance, 0))
-
-                def readers(nth: Expr) -> _Chunk:
-                    return self._buffer_readers(buffer, nth), [fetched + nth * advance], []
-
+                readers = partial(self._buffer_readers, buffer)
+                source = _Source(readers, 0, lambda nth: ([fetched + nth * advance], []), True)
                 for shape in self.many.dispatch(height, "gemm"):
-                    self._run_tile(shape, top, first, start, block, readers, unpacked=True)
+                    self._run_tile(shape, top, first, start, block, source)
 
-    def _buffer_readers(self, buffer: Pointer, nth: Expr) -> list[ChunkReader]:
+    def _buffer_readers(self, buffer: Pointer, nth: Expr) -> list[UnpackedReader]:
         unit, columns = self.context.unit, self.panels.columns
         lefts = range(0, self.width, columns)
-        return [ChunkReader(unit, self.unpacked, buffer, nth, columns, left) for left in lefts]
+        return [UnpackedReader(unit, self.unpacked, buffer, nth, columns, left) for left in lefts]
 
     def _fetches(self, far: Sequence[Pointer], near: Sequence[Pointer]) -> list[Fetch]:
         locality = 4 - self.context.knob("prefetch_level")
@@ -257,16 +296,25 @@ class GroupedProduct(Product):
         return [partial(each.prefetch, line, level) for line in lines for each, level in streams]
 
     def _unpack(self, strip: list[Pointer], start: Expr, block: Expr, buffer: Pointer) -> None:
-        activations, form, (plane,) = self.activations, self.unpacked.format, self.unpacked.planes
         with ir.loop(tirx.min(block, self._chunks(self.k) - start)) as nth:
             sources = self._readers(strip, ir.let(start + nth))
-            for source, room in zip(sources, self._buffer_readers(buffer, nth), strict=True):
-                for k in range(0, CHUNK, self.panels.depth):
-                    room.bytes_of(plane, k).store(0, operand(activations, source, k))
-                for k in range(0, CHUNK, form.span):
-                    room.field(form.scale[0], k).store(0, scale := source.scale(k))
-                    for field in form.offset:
-                        room.field(field, k).store(0, source.offset(k, scale, activations.shift))
+            for source, target in zip(sources, self._buffer_readers(buffer, nth), strict=True):
+                target.copy(source)
+
+    def _tiles(self, shape: TileShape, unpacked: bool) -> list[GroupedTile]:
+        """A widened tile runs as several usual ones, which keeps fewer bytes in registers."""
+        usual = shape.columns if unpacked else self.context.knob("decode_columns")
+        part = TileShape(shape.rows, usual)
+        # Totals stay in registers where they leave enough for the operands.
+        copies = 2 if unpacked and self.kernel.scaling_tile else 4
+        spacious = self.kernel.fits(copies * shape.rows, shape.columns)
+        kind = IntegerScaledTile if self.activations.scales_integers else FloatScaledTile
+        starts = range(0, 8 * shape.rows * shape.columns, 8 * part.rows * part.columns)
+        memory = [None if spacious else self.room.own[0] + at for at in starts]
+        crowded = unpacked or not spacious
+        # Whether packed bytes are loaded again for each step that takes some of their bits.
+        reloads = len(self.panels.planes) > 1 or not self.kernel.fits(part.rows + 2, part.columns)
+        return [kind(self.activations, part, each, crowded, reloads) for each in memory]
 
     def _run_tile(
         self,
@@ -275,36 +323,42 @@ class GroupedProduct(Product):
         first_panel: Expr,
         start: Expr,
         block: Expr,
-        readers: Callable[[Expr], _Chunk],
-        unpacked: bool,
+        source: _Source,
     ) -> None:
         m, slice_bytes = self.instruction.rows, self.activations.slice_bytes
-        # A widened tile runs as several of the usual width, which keeps fewer bytes in registers.
-        width = shape.columns if unpacked else self.context.knob("decode_columns")
-        lefts, columns = range(0, shape.columns, width), self.panels.columns
-        # Totals stay in registers where they leave enough for the operands.
-        copies = 2 if unpacked and self.kernel.scaling_tile else 4
-        spacious = self.kernel.fits(copies * shape.rows, shape.columns)
-        memory = [None if spacious else self.room.own[0] + 4 * shape.rows * left for left in lefts]
-        part = TileShape(shape.rows, width)
-        tiles = [GroupedTile(self.activations, part, each, unpacked) for each in memory]
-        stride = self.room.results_stride
-        corner = self.room.results + (top * stride + first_panel * columns)
-        for left, tile in zip(lefts, tiles, strict=True):
+        tiles, stride = self._tiles(shape, source.unpacked), self.room.results_stride
+        width = shape.columns // len(tiles)
+        panels = width // self.panels.columns
+        corner = self.room.results + (top * stride + first_panel * self.panels.columns)
+        for part, tile in enumerate(tiles):
             with ir.when(start == 0):
                 tile.totals.clear()
             with ir.otherwise():
-                tile.totals.load(rows_of(corner + left, stride))
+                tile.totals.load(rows_of(corner + part * width, stride))
         origin, slices = (self.room.rows + top * slice_bytes).fixed(), ir.let(self.slice_stride)
-        with ir.loop(tirx.min(block, self._chunks(self.k) - start)) as nth:
+
+        def operands(part: int, stretch: Expr, base: Pointer, nth: Expr) -> Operands:
             # Hidden from LLVM, which would keep a pointer for each row.
-            chunk = origin + self.activations.chunk_at(start + nth, slices)
-            first = Pointer(ir.opaque(chunk.address), "uint8")
-            rows = [first + row * slice_bytes for row in range(0, shape.rows, m)]
-            panels, far, near = readers(nth)
-            for left, tile in zip(lefts, tiles, strict=True):
-                self.context.unit.forget_memory()
-                own = slice(left // columns, (left + width) // columns)
-                tile.add_chunk(rows, panels[own], self._fetches(far[own], near[own]))
-        for left, tile in zip(lefts, tiles, strict=True):
-            tile.totals.store(rows_of(corner + left, stride))
+            hidden = ir.opaque((base + nth * (m * self.activations.chunk_bytes)).address)
+            rows = [Pointer(hidden, "uint8") + row * slice_bytes for row in range(0, shape.rows, m)]
+            readers = source.readers(ir.let(stretch * _STRETCH + (nth & _STRETCH - 1)))
+            return Operands(rows, readers[part * panels :][:panels])
+
+        count = ir.let(tirx.min(block, self._chunks(self.k) - start))
+        with ir.loop(0, count, _STRETCH) as first:
+            # Whatever follows from the stretch alone is worked out once for its chunks.
+            base = (origin + self.activations.chunk_at(start + first, slices)).fixed()
+            stretch = ir.opaque((source.first + first) // _STRETCH)
+            for tile in tiles:
+                tile.begin_block()
+            with ir.loop(ir.opaque(tirx.min(count - first, _STRETCH))) as nth:
+                far, near = source.streams(first + nth)
+                for part, tile in enumerate(tiles):
+                    self.context.unit.forget_memory()
+                    own = slice(part * panels, (part + 1) * panels)
+                    fetches = self._fetches(far[own], near[own])
+                    tile.add_chunk(operands(part, stretch, base, nth), fetches)
+            for part, tile in enumerate(tiles):
+                tile.end_block(partial(operands, part, stretch, base))
+        for part, tile in enumerate(tiles):
+            tile.totals.store(rows_of(corner + part * width, stride))

@@ -32,48 +32,64 @@ def _write(start: Pointer, value: Expr, size: int) -> None:
     start.store(0, ir.bits(ir.index(value).astype(f"uint{8 * size}"), "uint8"))
 
 
-def _count(field: Field, k: Expr) -> Expr:
-    return 1 if field.span == WHOLE_ROW else k // field.span
+def _write_field(start: Pointer, field: Field, column: Expr, value: Expr) -> None:
+    """Where the columns share bytes, the panel must have been cleared."""
+    if field.bits % 8 == 0:
+        _write(start + column * field.nbytes, value, field.nbytes)
+        return
+    bit, size = column * field.bits, 1 if field.bits < 8 else 4
+    place = start + (bit >> 3)
+    _write(place, _read(place, 0, size) | value << (bit & 7), size)
 
 
-class _FileBlocks:
-    def __init__(self, form: Format) -> None:
-        self._format = form
-        self.parameters = [Operand("data", "uint8", ("n", "row_bytes"))]
-
-    def check(self, call: Arguments) -> Expr:
-        self._data, size, found = call.data, self._format.file_bytes, call["row_bytes"]
-        message = f"data has rows of {{}} bytes; wanted a multiple of the {size} of a block"
-        call.require(found % size == 0, message, found)
-        return ir.let(found // size * self._format.block)
-
-    def block(self, row: Expr, block: Expr) -> Unpacked:
-        assert self._format.unpack
-        start = (self._data.row(row) + block * self._format.file_bytes).fixed()
-        return self._format.unpack(functools.partial(_read, start))
-
-
-class _Codes:
-    """Each field is given as the bytes of its values."""
+class _Stored:
+    """The packer's arguments: rows of codes or of a file's blocks, then the bytes of any fields."""
 
     def __init__(self, form: Format) -> None:
         self._format = form
-        fields = (Operand(each.name, "uint8", ("n", f"{each.name}_bytes")) for each in form.fields)
-        self.parameters = [Operand("codes", "uint8", ("n", "k")), *fields]
+        first = ("data", "row_bytes") if form.unpack else ("codes", "k")
+        rest = ((each.name, f"{each.name}_bytes") for each in form.stored_fields)
+        self.parameters = [Operand(name, "uint8", ("n", size)) for name, size in (first, *rest)]
 
     def check(self, call: Arguments) -> Expr:
-        self._call, k = call, call["k"]
-        for field in self._format.fields:
+        """Returns K."""
+        self._call, form = call, self._format
+        if form.unpack:
+            size, found = form.file_bytes, call["row_bytes"]
+            message = f"data has rows of {{}} bytes; wanted a multiple of the {size} of a block"
+            call.require(found % size == 0, message, found)
+        self._k = k = ir.let(found // size * form.block) if form.unpack else call["k"]
+        for field, wanted in zip(form.stored_fields, form.stored_widths(k)[1:], strict=True):
             message = f"codes has K = {{}}; wanted a multiple of the group size, {field.span}"
             call.require(k % (field.span or 1) == 0, message, k)
-            found, wanted = call[f"{field.name}_bytes"], _count(field, k) * field.nbytes
+            found = call[f"{field.name}_bytes"]
             message = f"{field.name} has rows of {{}} bytes; wanted {{}}"
             call.require(found == wanted, message, found, wanted)
         return k
 
     def block(self, row: Expr, block: Expr) -> Unpacked:
-        call, size = self._call, self._format.block
-        source, left = call.codes.row(row) + block * size, ir.let(call["k"] - block * size)
+        form = self._format
+        fields = {
+            each.name: functools.partial(self._field, each, row, block)
+            for each in form.stored_fields
+        }
+        if not form.unpack:
+            return {**fields, "codes": functools.partial(_read, self._codes(row, block), size=4)}
+        start = (self._call.data.row(row) + block * form.file_bytes).fixed()
+        return {**fields, **form.unpack(functools.cache(functools.partial(_read, start)))}
+
+    def _field(self, field: Field, row: Expr, block: Expr, nth: int) -> Expr:
+        if field.span != WHOLE_ROW:
+            nth = tirx.min(block * (self._format.block // field.span) + nth, self._last(field))
+        return _read(getattr(self._call, field.name).row(row), nth * field.nbytes, field.nbytes)
+
+    def _last(self, field: Field) -> Expr:
+        return self._k // field.span - 1
+
+    def _codes(self, row: Expr, block: Expr) -> Pointer:
+        """A whole block of them, padded with zeros."""
+        size = self._format.block
+        source, left = self._call.codes.row(row) + block * size, ir.let(self._k - block * size)
         codes = ir.Cell(source.address)
         with ir.when(left < size, rare=True):
             padded = ir.stack("uint8", size)
@@ -81,29 +97,20 @@ class _Codes:
             with ir.loop(left) as at:
                 padded[at] = source[at]
             codes.set(padded.address)
-
-        def values(field: Field) -> list[Expr]:
-            each = size // field.span if field.span else 1
-            last, start = _count(field, call["k"]) - 1, getattr(call, field.name).row(row)
-            indices = (tirx.min(block * each + nth, last) for nth in range(each))
-            return [_read(start, nth * field.nbytes, field.nbytes) for nth in indices]
-
-        fields = {field.name: values(field) for field in self._format.fields}
-        return fields, functools.partial(_read, Pointer(codes.get(), "uint8"), size=4)
+        return Pointer(codes.get(), "uint8")
 
 
 def _store_block(
     panels: Panels, panel: Pointer, block: Expr, column: Expr, unpacked: Unpacked
 ) -> None:
-    (fields, codes), chunks = unpacked, panels.block // CHUNK
     # Only what spans a whole row is not a whole count of blocks from the first block.
     here = (panel + block * panels.block_bytes).fixed()
     for field in panels.format.fields:
-        for nth, value in enumerate(fields[field.name]):
-            at = panels.field_at(field, *divmod(nth * field.span, CHUNK)) + column * field.nbytes
-            _write((here if field.span else panel) + at, value, field.nbytes)
-    for chunk in range(chunks):
-        _store_codes(panels, here, chunk, column, codes)
+        for nth, k in enumerate(range(0, panels.block, field.span or panels.block)):
+            start = (here if field.span else panel) + panels.field_at(field, *divmod(k, CHUNK))
+            _write_field(start, field, column, unpacked[field.name](nth))
+    for chunk in range(panels.block // CHUNK if panels.planes else 0):
+        _store_codes(panels, here, chunk, column, unpacked["codes"])
 
 
 def _store_codes(
@@ -123,14 +130,15 @@ def _store_codes(
 
 def pack(context: Context) -> None:
     _, panels = grouped_panels(context)
-    source = (_FileBlocks if panels.format.unpack else _Codes)(panels.format)
+    source = _Stored(panels.format)
+    shares_bytes = any(field.bits % 8 for field in panels.format.fields)
     room = Operand("panels", "uint8", ("bytes",), written=True)
     with context.entry(room, *source.parameters) as call:
         n, k = call["n"], source.check(call)
         packing.check_limits(call, n, k)
         packing.write_header(panels, call, n, k)
         with packing.each_panel(call, panels, n, k) as (panel, first, width):
-            with ir.when(tirx.any(width < panels.columns, k == 0)):
+            with ir.when(tirx.any(width < panels.columns, k == 0, ir.as_expr(shares_bytes))):
                 panel.clear(panels.panel_bytes(k))
             with ir.loop(ir.ceil_div(k, panels.block)) as block, ir.loop(width) as column:
                 _store_block(panels, panel, block, column, source.block(first + column, block))

@@ -1,124 +1,151 @@
-"""The register tile for grouped weights: an integer tile for each span, scaled into float totals.
-
-The integer sums start from the bits of 1.5 * 2^23, so they end as floats without a conversion, and
-one fused multiply-add both takes that number off and applies the weights' scale, exactly.
-"""
+"""The register tiles for grouped weights: integer products, which are scaled into float totals."""
 
 from __future__ import annotations
 
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tecore import ir
 from tecore.formats.format import CHUNK
-from tecore.intrinsics.portable import ROUNDER, multiply_add, pieces
+from tecore.intrinsics.portable import ROUNDER, cast, multiply_add, pieces
 from tecore.ir import Expr, Pointer
 from tecore.schedules.gemm.activations import Activations
 from tecore.schedules.gemm.tile import Accumulators, Tile
 from tecore.schedules.gemm.tile_shapes import TileShape
 from tecore.schedules.gemm.unpacking import ChunkReader, step_order
 
-TOTALS_BYTES = 4096  # of the memory that a tile may keep sums in
-
 Fetch = Callable[[], None]  # prefetches one line
 
 
-def operand(activations: Activations, reader: ChunkReader, k: int) -> Expr:
-    """One step of stored weights, as the instruction takes it."""
-    levels = reader.levels(reader.codes(k))
-    if activations.shift:
-        levels = levels ^ ir.splat(activations.shift, ir.lanes_of(levels), "uint8")
-    return ir.let(levels)
+class Operands(NamedTuple):
+    """One chunk: of each block of rows, and of each panel."""
+
+    rows: Sequence[Pointer]
+    readers: Sequence[ChunkReader]
 
 
-class GroupedTile:
-    """With `unpacked`, readers give the instruction's operands and float32 fields as they are."""
+class GroupedTile(ABC):
+    """Its totals and its partial sums stay in registers, unless it is given `memory` for both.
+
+    A `crowded` tile has no registers to spare for what it could load again.
+    """
 
     def __init__(
-        self, activations: Activations, shape: TileShape, memory: Pointer | None, unpacked: bool
+        self,
+        activations: Activations,
+        shape: TileShape,
+        memory: Pointer | None,
+        crowded: bool,
+        reloads: bool,
     ) -> None:
-        self._activations, self._shape, self._unpacked = activations, shape, unpacked
+        self._activations, self._shape, self._crowded = activations, shape, crowded
+        self._reloads = reloads
         self._instruction = instruction = activations.instruction
+        self._unit, self._format = activations.unit, activations.format
         self.totals = Accumulators(instruction, *shape, "float32", memory)
-        self._crowded = unpacked or memory is not None
-        later = None if memory is None else memory + TOTALS_BYTES // 2
-        self._earlier = Accumulators(instruction, *shape, "int32", later)
+        later = None if memory is None else memory + 4 * shape.rows * shape.columns
+        self._partial = Accumulators(instruction, *shape, "int32", later)
+        self._rows = range(shape.rows // instruction.rows)
         self._columns = range(shape.columns // instruction.columns)
 
-    def add_chunk(
-        self, rows: Sequence[Pointer], readers: Sequence[ChunkReader], fetches: Sequence[Fetch]
-    ) -> None:
-        """Given the chunk of each block of rows, and of each panel. The `fetches` are spread over
-        the steps, since a burst of them would stall the arithmetic behind it."""
+    def add_chunk(self, operands: Operands, fetches: Sequence[Fetch]) -> None:
+        """The `fetches` are spread over the steps, since a burst of them would stall the
+        arithmetic behind it."""
         steps = CHUNK // self._instruction.depth
         cuts = [-(-len(fetches) * step // steps) for step in range(steps + 1)]
         self._fetches = (fetches[first:stop] for first, stop in itertools.pairwise(cuts))
-        span = self._activations.format.span
-        for first in range(0, CHUNK, span):
-            if first and self._crowded:
-                self._activations.unit.forget_memory()
-            self._scale(self._sums(rows, readers, first), rows, readers, first)
+        for first in range(0, CHUNK, self._format.span):
+            if first:
+                self._free_registers()
+            self._add_span(operands, first)
 
-    def _sums(self, rows: Sequence[Pointer], readers: Sequence[ChunkReader], first: int) -> Tile:
+    def begin_block(self) -> None:  # noqa: B027
+        """Before the chunks whose activations share a scale."""
+
+    def end_block(self, chunk: Callable[[Expr], Operands]) -> None:  # noqa: B027
+        """After them, given each by its place in the block."""
+
+    @abstractmethod
+    def _add_span(self, operands: Operands, first: int) -> None: ...
+
+    def _products(self, operands: Operands, steps: Sequence[int], start: int | None) -> Tile:
+        """Integer sums over those steps, from zero or from the rows' start for weight `start`."""
         activations, instruction = self._activations, self._instruction
-        form, settle, unit = activations.format, instruction.settle, activations.unit
-        steps = step_order(readers[0].panels, first, first + form.span)
-        safe = instruction.exact_depth(form.largest_level) // instruction.depth
-        safe = min(1 << safe.bit_length() - 1, len(steps))
-        tile, blocks = Tile(instruction, *self._shape), range(len(rows))
-        for done in range(0, len(steps), safe):
-            if settle:
-                tile.clear()
-            for row in () if settle else blocks:
-                start = activations.start(rows[row], first)
-                for column in self._columns:
-                    tile[row, column] = start
-            for k in steps[done : done + safe]:
-                if len(readers[0].panels.planes) > 1:  # no registers are left to keep both
-                    unit.forget_memory()
-                for fetch in next(self._fetches):
-                    fetch()
-                weights = self._weights(readers, k)
-                tile.step([activations.step(row, k) for row in rows], weights, unit.pin)
-            if settle is None:
-                continue
-            kept = tile if done + safe == len(steps) else self._earlier
-            for block in itertools.product(blocks, self._columns):
-                before = self._earlier[block] if done else activations.start(rows[block[0]], first)
-                kept[block] = unit.pin(settle(tile[block]) + before)
-            if kept is not tile and self._crowded:
-                unit.forget_memory()
+        rows, readers = operands
+        tile, size = Tile(instruction, *self._shape), instruction.columns * instruction.depth
+        if start is None:
+            tile.clear()
+        for row in () if start is None else self._rows:
+            value = activations.start(rows[row], start or 0)
+            for column in self._columns:
+                tile[row, column] = value
+        for k in steps:
+            if self._reloads:
+                self._unit.forget_memory()
+            for fetch in next(self._fetches):
+                fetch()
+            parts = (part for each in readers for part in pieces(each.operand(k), size))
+            weights = [ir.bits(part, instruction.b_dtype) for part in parts]
+            tile.step([activations.step(row, k) for row in rows], weights, self._unit.pin)
         return tile
 
-    def _weights(self, readers: Sequence[ChunkReader], k: int) -> list[Expr]:
-        instruction = self._instruction
-        vectors = (
-            each.codes(k) if self._unpacked else operand(self._activations, each, k)
-            for each in readers
-        )
-        size = instruction.columns * instruction.depth
-        return [ir.bits(part, instruction.b_dtype) for v in vectors for part in pieces(v, size)]
+    def _free_registers(self) -> None:
+        if self._crowded:
+            self._unit.forget_memory()
 
-    def _scale(
-        self, sums: Tile, rows: Sequence[Pointer], readers: Sequence[ChunkReader], k: int
-    ) -> None:
+
+class FloatScaledTile(GroupedTile):
+    """Each span's sums are scaled as floats.
+
+    They start from the bits of 1.5 * 2^23, so they end as floats without a conversion, and one
+    fused multiply-add both takes that number off and applies the weights' scale, exactly.
+    """
+
+    def _add_span(self, operands: Operands, first: int) -> None:
+        steps = step_order(operands.readers[0].panels, first, first + self._format.span)
+        if self._instruction.widen:
+            self._scale(self._widened_products(operands, steps, first), operands, first)
+        else:
+            self._scale(self._products(operands, steps, first), operands, first)
+
+    def _widened_products(self, operands: Operands, steps: Sequence[int], first: int) -> Tile:
         activations, instruction = self._activations, self._instruction
-        form, columns = activations.format, iter(self._columns)
-        m, n = instruction.rows, instruction.columns
+        assert instruction.widen
+        count, ones = (
+            activations.run // instruction.depth,
+            ir.splat(1, 2 * instruction.columns, "int16"),
+        )
+        for done in range(0, len(steps), count):
+            tile = self._products(operands, steps[done : done + count], None)
+            kept = tile if done + count == len(steps) else self._partial
+            for row, column in itertools.product(self._rows, self._columns):
+                start = activations.start(operands.rows[row], first)
+                before = self._partial[row, column] if done else start
+                kept[row, column] = self._unit.pin(
+                    instruction.widen(before, tile[row, column], ones)
+                )
+            if kept is not tile:
+                self._free_registers()
+        return tile
+
+    def _scale(self, sums: Tile, operands: Operands, k: int) -> None:
+        activations, form, columns = self._activations, self._format, iter(self._columns)
+        m, n = self._instruction.rows, self._instruction.columns
         rounder = ir.splat(ROUNDER, m * n)
         # The product of a scale and the rounder is exact if the scale has 22 bits or fewer.
-        is_exact = activations.unit.fuses and all(field.dtype != "float32" for field in form.scale)
-        for reader in readers:
+        is_exact = self._unit.fuses and all(field.dtype != "float32" for field in form.scale)
+        for reader in operands.readers:
             scales = offsets = reader.scale(k)
             if form.has_offset:
-                offsets = reader.offset(k, scales, 0 if self._unpacked else activations.shift)
+                offsets = reader.offset(k, scales)
             for left in range(0, reader.width, n):
-                if self._crowded:  # or each row's scale would hold a register
-                    activations.unit.forget_memory()
+                self._free_registers()  # or each row's scale would hold a register
                 column, lanes = next(columns), [left + lane % n for lane in range(m * n)]
                 scale, offset = (ir.let(ir.pick(each, lanes)) for each in (scales, offsets))
                 excess = ir.let(scale * ir.splat(-ROUNDER, m * n))
-                for block, row in enumerate(rows):
+                for block, row in enumerate(operands.rows):
                     biased = ir.bits(sums[block, column], "float32")
                     scaled = multiply_add(biased, scale, excess)
                     terms = [
@@ -129,4 +156,51 @@ class GroupedTile:
                     total = self.totals[block, column]
                     for term in terms:
                         total = multiply_add(*term, total)
-                    self.totals[block, column] = activations.unit.pin(total)
+                    self.totals[block, column] = self._unit.pin(total)
+
+
+class IntegerScaledTile(GroupedTile):
+    """The instruction that widens 16-bit sums also applies the weights' small integer scales. So a
+    whole block stays in integers, and only `end_block` works in floats."""
+
+    def begin_block(self) -> None:
+        self._partial.clear()
+
+    def _add_span(self, operands: Operands, first: int) -> None:
+        activations, widen = self._activations, self._instruction.widen
+        assert widen
+        for k in range(first, first + self._format.span, activations.run):
+            steps = step_order(operands.readers[0].panels, k, k + activations.run)
+            tile = self._products(operands, steps, k if activations.has_starts else None)
+            for column, reader in enumerate(operands.readers):
+                multipliers = reader.multipliers(k)
+                for row in self._rows:
+                    total = widen(self._partial[row, column], tile[row, column], multipliers)
+                    self._partial[row, column] = self._unit.pin(total)
+            self._free_registers()
+
+    def end_block(self, chunk: Callable[[Expr], Operands]) -> None:
+        activations, form = self._activations, self._format
+        totals = Accumulators(self._instruction, *self._shape, "float32")
+        rows, readers = chunk(0)
+        for column, reader in enumerate(readers):
+            self._free_registers()
+            scale = reader.outer_scale(0)
+            for block, row in enumerate(rows):
+                scaled = cast(self._partial[block, column], "float32") * scale
+                total = multiply_add(scaled, activations.scale(row), self.totals[block, column])
+                totals[block, column] = self._unit.pin(total)
+        if form.has_offset:
+            with ir.loop(ir.opaque(form.activation_span // CHUNK)) as nth:
+                self._add_offsets(totals, chunk(nth))
+        for block in itertools.product(self._rows, self._columns):
+            self.totals[block] = totals[block]
+
+    def _add_offsets(self, totals: Accumulators, operands: Operands) -> None:
+        for k in range(0, CHUNK, self._format.span):
+            offsets = [reader.offset(k, None) for reader in operands.readers]
+            for block, row in enumerate(operands.rows):
+                total = self._activations.total(row, k)
+                for column, offset in enumerate(offsets):
+                    added = multiply_add(offset, total, totals[block, column])
+                    totals[block, column] = self._unit.pin(added)

@@ -16,7 +16,7 @@ from tecore.ir.entry import ANY_SHAPE, ROWS, Operand
 from tecore.schedules.context import Context
 from tecore.schedules.gemm import packing
 from tecore.schedules.gemm.grouped import grouped_panels
-from tecore.schedules.gemm.unpacking import ChunkReader
+from tecore.schedules.gemm.unpacking import ChunkReader, embed_grid
 from tecore.schedules.rowwise.sweeps import RowSchedule
 
 _GRAIN = 1 << 14  # weights worth a thread
@@ -28,6 +28,7 @@ def _grouped_row(
     context: Context, panels: Panels, panel: Pointer, column: Expr, k: Expr, row: Pointer
 ) -> None:
     form, span = panels.format, panels.format.span
+    embed_grid(context, form)
     with ir.loop(ir.ceil_div(k, CHUNK)) as chunk:
         reader = ChunkReader(context.unit, panels, panel, chunk, 1, column)
         for first in range(0, CHUNK, span):
@@ -38,6 +39,8 @@ def _grouped_row(
                 values = multiply_add(levels, ir.splat(scale, span), offset)
             else:
                 values = (levels - ir.splat(reader.zero(first), span)) * ir.splat(scale, span)
+            if form.row_scale:
+                values *= ir.splat(reader.row_scale(), span)
             row.store(chunk * CHUNK + first, values)
 
 

@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from dataclasses import dataclass
 
+from tvm import tirx
+
 from tecore import ir
-from tecore.formats.format import CHUNK, Field
+from tecore.formats.format import CHUNK, Field, Format
 from tecore.formats.panels import Panels, Plane
 from tecore.intrinsics import VectorUnit
 from tecore.intrinsics.portable import cast, uint32
 from tecore.ir import Expr, Pointer
+from tecore.schedules.context import Context
 
 E7M5_BIAS = 64 << 23  # added to a scale's 12 bits, shifted into place, it gives a float32
+_QUAD = 4  # a grid's entry is a word: codes for four weights, and in its high nibbles four more
+_INDICES_A_WORD = 4
 
 
 def field_value(unit: VectorUnit, dtype: str, raw: Expr) -> Expr:
     """A field's stored bits as float32."""
     if dtype in ("float16", "bfloat16"):
         return unit.widen(raw, dtype)
+    if dtype == "e4m3":  # as a float16 it is 256 times too small, denormal or not
+        half = cast(raw, "uint16") << ir.splat(7, ir.lanes_of(raw), "uint16")
+        return unit.widen(half, "float16") * ir.splat(128.0, ir.lanes_of(raw))
     if dtype not in ("e8m0", "e7m5"):
         return cast(raw, "float32")
     word = ir.let(cast(raw, "uint32"))
@@ -31,9 +40,26 @@ def field_value(unit: VectorUnit, dtype: str, raw: Expr) -> Expr:
     return ir.bits(ir.select(word < uint32(2, word), denormal, normal), "float32")
 
 
+def embed_grid(context: Context, form: Format) -> None:
+    """Give the kernel the format's grid, if it has one, as constant data."""
+    if form.grid is None or "@tecore_grid" in context.module.wrappers:
+        return
+    entries = form.grid.entries()
+    if entries.shape[1] > _QUAD:
+        entries = entries[:, :_QUAD] | entries[:, _QUAD:] << 4
+    data = "".join(f"\\{byte:02X}" for byte in entries.tobytes())
+    context.module.wrappers += (
+        f'\n@tecore_grid = private constant [{entries.size} x i8] c"{data}", align 64\n'
+        "define i64 @tecore_grid_address() { ret i64 ptrtoint (ptr @tecore_grid to i64) }\n"
+    )
+
+
 @dataclass(frozen=True, eq=False)
 class ChunkReader:
-    """`width` columns of one chunk of a panel, from `column` on."""
+    """`width` columns of one chunk of a panel, from `column` on.
+
+    `shift` is taken from each level, for an instruction that could not hold it otherwise.
+    """
 
     unit: VectorUnit
     panels: Panels
@@ -41,29 +67,57 @@ class ChunkReader:
     chunk: Expr
     width: int
     column: Expr = 0
+    shift: int = 0
+    _entries: dict[int, Expr] = dataclasses.field(default_factory=dict)  # fetched from the grid
 
     def codes(self, k: int) -> Expr:
         """One step from weight `k`, as [column][depth] bytes."""
-        return ir.let(
-            functools.reduce(operator.or_, (self._bits(p, k) for p in self.panels.planes))
-        )
+        parts = [self._plane_bits(plane, k) for plane in self.panels.planes]
+        if self.panels.format.grid:
+            parts.append(self._grid_bits(k))
+        return ir.let(functools.reduce(operator.or_, parts))
 
     def levels(self, codes: Expr) -> Expr:
         table = self.panels.format.levels
-        return self.unit.look_up(table, codes) if table else codes
+        return self.unit.look_up([*table, *[0] * (16 - len(table))], codes) if table else codes
+
+    def operand(self, k: int) -> Expr:
+        """One step of levels, as the instruction takes it."""
+        levels = self.levels(self.codes(k))
+        if self.shift:
+            levels = levels ^ ir.splat(self.shift, ir.lanes_of(levels), "uint8")
+        return ir.let(levels)
 
     def scale(self, k: int) -> Expr:
-        return self._product(self.panels.format.scale, k)
+        inner = self.panels.format.scale[1:]
+        return (
+            ir.let(self.outer_scale(k) * self._product(inner, k)) if inner else self.outer_scale(k)
+        )
 
-    def offset(self, k: int, scale: Expr, shift: int = 0) -> Expr:
-        """What is added to `scale` times a level from which `shift` was taken."""
+    def outer_scale(self, k: int) -> Expr:
+        """The scale without its small integer."""
+        form = self.panels.format
+        return ir.let(self._product(form.scale[:1], k) * ir.splat(form.factor, self.width))
+
+    def multipliers(self, k: int) -> Expr:
+        """The scale's small integer, twice for each column, as int16."""
+        inner = self.panels.format.scale[1:]
+        if not inner:
+            return ir.splat(1, 2 * self.width, "int16")
+        halves = ir.bits(cast(self._raw(inner[0], k), "int32"), "int16")
+        return ir.let(ir.pick(halves, (lane & -2 for lane in range(2 * self.width))))
+
+    def offset(self, k: int, scale: Expr) -> Expr:
+        """What is added to `scale` times an operand."""
         form = self.panels.format
         if isinstance(form.zero, Field):
-            return ir.let(scale * (ir.splat(float(shift), self.width) - self.zero(k)))
-        terms = [self._product(form.offset, k)] if form.offset else []
-        if shift != form.zero or not terms:
-            terms.append(scale * ir.splat(float(shift - form.zero), self.width))
-        return ir.let(functools.reduce(operator.add, terms))
+            return ir.let(scale * (ir.splat(float(self.shift), self.width) - self.zero(k)))
+        offset = self._product(form.offset, k)
+        return (
+            ir.let(offset + scale * ir.splat(float(self.shift), self.width))
+            if self.shift
+            else offset
+        )
 
     def zero(self, k: int) -> Expr:
         """The zero points, as float32."""
@@ -73,27 +127,44 @@ class ChunkReader:
         mask = ir.splat(15 if field.dtype == "e7m5" else 255, self.width, "int32")
         return cast(cast(self._raw(field, k), "int32") & mask, "float32")
 
+    def row_scale(self) -> Expr:
+        assert self.panels.format.row_scale
+        return self._raw(self.panels.format.row_scale, 0)
+
     def field(self, field: Field, k: int) -> Pointer:
-        dtype = {"e8m0": "uint8", "e7m5": "uint16"}.get(field.dtype, field.dtype)
-        at = self.panels.field_at(field, self.chunk, k) + self.column * field.nbytes
-        return (self.panel + at).view(dtype)
+        """The first column's value, for a field of whole bytes."""
+        dtype = field.dtype if field.dtype in ir.ITEM_BYTES else f"uint{field.bits}"
+        return (self._start_of(field, k) + self.column * field.nbytes).view(dtype)
 
     def bytes_of(self, plane: Plane, byte: int) -> Pointer:
         return self.panel + self.panels.codes_at(plane, self.chunk, byte, self.column)
 
+    def _start_of(self, field: Field, k: int) -> Pointer:
+        return self.panel + self.panels.field_at(field, self.chunk, k)
+
     def _raw(self, field: Field, k: int) -> Expr:
-        return self.field(field, k).load(0, self.width)
+        """The stored bits, or for a field of four bits, the integers that they stand for."""
+        if field.bits != 4:
+            return self.field(field, k).load(0, self.width)
+        start = self._start_of(field, k) + self.column // 2
+        if self.width == 1:
+            words, shifts = cast(start[0], "int32"), cast(ir.index(self.column % 2 * 4), "int32")
+        else:
+            lanes = range(self.width)
+            words = ir.pick(start.view("int32").load(0, self.width // 8), (n // 8 for n in lanes))
+            shifts = ir.concat([tirx.const(lane % 8 * 4, "int32") for lane in lanes])
+        nibbles = ir.let(words >> shifts & ir.splat(15, self.width, "int32"))
+        if field.dtype == "odd4":
+            return nibbles + nibbles + ir.splat(1, self.width, "int32")
+        return nibbles
 
     def _product(self, fields: tuple[Field, ...], k: int) -> Expr:
         values = (field_value(self.unit, each.dtype, self._raw(each, k)) for each in fields)
         return ir.let(functools.reduce(operator.mul, values))
 
-    def _bits(self, plane: Plane, k: int) -> Expr:
+    def _plane_bits(self, plane: Plane, k: int) -> Expr:
         piece, depth = self.panels.piece(plane), self.panels.depth
-        if piece < depth:  # the step takes the same bytes at two shifts
-            words = (ir.bits(self._piece(plane, at, piece), "uint32") for at in (k, k + piece))
-            return ir.bits(ir.interleave(*words), "uint8")
-        return self._piece(plane, k, piece)
+        return _side_by_side([self._piece(plane, at, piece) for at in range(k, k + depth, piece)])
 
     def _piece(self, plane: Plane, k: int, piece: int) -> Expr:
         byte, shift = plane.place(k)
@@ -102,8 +173,74 @@ class ChunkReader:
             return raw
         return self.unit.move_bits(raw, shift, plane.bits, plane.low)
 
+    def _grid_bits(self, k: int) -> Expr:
+        depth, within = self.panels.depth, k % _QUAD
+        quads = [self._quad(at) for at in range(k - within, k + depth, _QUAD)]
+        if depth >= _QUAD:
+            return _side_by_side(quads)
+        lanes = range(self.width * depth)
+        return ir.pick(quads[0], (n // depth * _QUAD + within + n % depth for n in lanes))
+
+    def _quad(self, k: int) -> Expr:
+        """The grid's codes for four weights from `k`, as [column][4] bytes."""
+        assert self.panels.format.grid
+        index = self.panels.format.grid.index
+        if (nth := k // index.span) not in self._entries:
+            grid = Pointer(ir.wrapper("tecore_grid_address", "int64"), "uint32")
+            words = ir.concat([grid[each] for each in self._indices(index, k)])
+            self._entries[nth] = ir.let(ir.bits(words, "uint8"))
+        if index.span == _QUAD:
+            return self._entries[nth]
+        return self.unit.move_bits(self._entries[nth], k % index.span, 4, 0)
+
+    def _indices(self, index: Field, k: int) -> list[Expr]:
+        """As scalars. Cutting several from each word is faster than a load each, or a gather."""
+        start, indices = self._start_of(index, k), []
+        for lane in range(0, self.width, _INDICES_A_WORD):
+            bit = (self.column + lane) * index.bits
+            word = ir.let((start + bit // 8).view("int64")[0] >> bit % 8)
+            shifts = range(0, min(self.width, _INDICES_A_WORD) * index.bits, index.bits)
+            indices += [self.unit.bit_field(word, shift, index.bits) for shift in shifts]
+        return indices
+
+
+class UnpackedReader(ChunkReader):
+    """The same, from a buffer that `copy` has filled with what the tile takes."""
+
+    @staticmethod
+    def format_for(form: Format, scales_integers: bool) -> Format:
+        scale, offset = (Field(name, "float32", form.span) for name in ("scale", "offset"))
+        multipliers = Field("multipliers", "float32", form.span)  # each holds two int16
+        outer = Field("scale", "float32", form.activation_span)
+        scales = (outer, multipliers) if scales_integers else (scale,)
+        return Format("unpacked", 8, scales, offset=(offset,) * form.has_offset)
+
+    def copy(self, source: ChunkReader) -> None:
+        form, (plane,) = self.panels.format, self.panels.planes
+        for k in range(0, CHUNK, self.panels.depth):
+            self.bytes_of(plane, k).store(0, source.operand(k))
+        for k in range(0, CHUNK, form.span):
+            scale = source.scale(k)
+            values = [scale]
+            if len(form.scale) > 1:
+                values = [source.outer_scale(k), ir.bits(source.multipliers(k), "float32")]
+            if form.offset:
+                values.append(source.offset(k, scale))
+            for field, value in zip(form.fields, values, strict=True):
+                self.field(field, k).store(0, value)
+
+    def multipliers(self, k: int) -> Expr:
+        return ir.bits(self._raw(self.panels.format.scale[1], k), "int16")
+
+
+def _side_by_side(parts: list[Expr]) -> Expr:
+    """One vector of [column][depth] bytes, or two of [column][4] that make a depth of 8."""
+    if len(parts) == 1:
+        return parts[0]
+    return ir.bits(ir.interleave(*(ir.bits(each, "uint32") for each in parts)), "uint8")
+
 
 def step_order(panels: Panels, first: int, stop: int) -> list[int]:
     """The steps of weights [first, stop) of a chunk, those that share their bytes together."""
-    assert stop <= CHUNK
-    return sorted(range(first, stop, panels.depth), key=panels.planes[0].place)
+    steps = range(first, stop, panels.depth)
+    return list(steps) if panels.format.grid else sorted(steps, key=panels.planes[0].place)

@@ -1,4 +1,4 @@
-"""Linear layers whose weights have 4 to 8 bits, and a scale for each group along K."""
+"""Linear layers whose weights have 1 to 8 bits, and a scale for each group along K."""
 
 from __future__ import annotations
 
@@ -16,19 +16,21 @@ from tecore.catalog.grouped import quantiser_of
 from tecore.catalog.matmul import check_features
 from tecore.formats import decoding
 from tecore.formats.format import WHOLE_ROW, Format
-from tecore.formats.gguf_types import GGUF_TYPES
+from tecore.formats.gguf_types import GGUF_TYPES, with_row_scales
 from tecore.formats.weights import CODE_BITS, GROUP_SIZES, coded, searched, weight_format
 from tecore.runtime import arrays
 from tecore.runtime.arrays import Array
 
 _LARGEST_WEIGHT = 2.0**60  # that the quantiser's scales reach
+_CHECKED_BYTES = 1 << 20  # at once
 
 
 class GroupedLinear(Layer):
     """y = x · weightᵀ + bias. The float `weight` [N, K] is quantised here, to 4 or 8 `bits`.
 
     Each `group_size` weights of a row share a scale; None or -1 means the whole row. x may have any
-    float dtype. It is quantised to int8 inside the call, with a scale for each 32 values.
+    float dtype. It is quantised to int8 inside the call, with a scale for each 32 values, or for
+    each 256 beside the GGUF types whose blocks are that long.
     """
 
     __module__ = "tecore"  # the name that pickles hold
@@ -62,9 +64,13 @@ class GroupedLinear(Layer):
         kind: Any,
         bias: Array | None = None,
         *,
+        row_scales: Array | None = None,
         epilogue: RowwiseOp | None = None,
     ) -> GroupedLinear:
-        """From a tensor as `gguf` reads it: uint8 [N, a row's bytes], and its type or its name."""
+        """From a tensor as `gguf` reads it: uint8 [N, a row's bytes], and its type or its name.
+
+        `row_scales`, float32 [N], multiplies each row of weights.
+        """
         name = getattr(kind, "name", kind)
         form = next((each for each in GGUF_TYPES if each.name == str(name).upper()), None)
         if form is None:
@@ -80,7 +86,11 @@ class GroupedLinear(Layer):
                 f"data has rows of {array.shape[1]} bytes; wanted a multiple of {form.file_bytes}, "
                 f"the bytes of {form.block} weights in {form.name}"
             )
-        return cls._from_stored(form, {"data": array}, blocks * form.block, bias, epilogue)
+        _check_scales(form, array)
+        stored = {"data": array}
+        if row_scales is not None:
+            form, stored["row_scales"] = with_row_scales(form), _row_scales(row_scales, len(array))
+        return cls._from_stored(form, stored, blocks * form.block, bias, epilogue)
 
     @classmethod
     def from_codes(
@@ -89,6 +99,7 @@ class GroupedLinear(Layer):
         scales: Array,
         zero_points: Array | None = None,
         *,
+        offsets: Array | None = None,
         bits: int = 4,
         group_size: int | None = 32,
         bias: Array | None = None,
@@ -98,15 +109,18 @@ class GroupedLinear(Layer):
         """weight = scales * (codes - zero_points), for codes [N, K] from 0 to 2^bits - 1.
 
         `scales` and `zero_points` are [N, groups]; without the latter, zero is 2^(bits - 1).
+        With `offsets`, which are like `scales`, weight = scales * codes + offsets instead.
         With `order`, column j of the codes belongs to input order[j].
         """
         codes, scales = matrix(codes, "codes", "[N, K]"), matrix(scales, "scales", "[N, groups]")
         (n, k), bits = codes.shape, _bits(bits, CODE_BITS)
         group, dtype = _group(group_size, k), arrays.float_dtype(scales.dtype, "scales")
-        form = coded(bits, group, dtype, zero_points is not None)
+        form = coded(bits, group, dtype, zero_points is not None, offsets is not None)
         check_features(n, k)
         form.check_depth(k)
         fields = {"scales": scales}
+        if offsets is not None:
+            fields["offsets"] = _offsets(offsets, scales, zero_points)
         if zero_points is not None:
             zeros = matrix(zero_points, "zero_points", "[N, groups]")
             fields["zero_points"] = _bytes(zeros, "zero_points", 255)
@@ -147,9 +161,9 @@ class GroupedLinear(Layer):
         return self._weights.panels, bias, self._weights.order
 
     def _codes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        """What `from_codes` would take, with float32 scales. Not for GGUF types."""
+        """What `from_codes` would take, with float32 scales. Not for GGUF types or offsets."""
         form = self._weights.format
-        if form.unpack:
+        if form.unpack or form.offset:
             raise ValueError(f"{form.name} weights have no plain codes and scales")
         codes, fields = decoding.of_rows(form, self._weights.to_rows(), self._weights.k)
         scales = decoding.field_values(form.scale[0], fields[form.scale[0]]).astype(np.float32)
@@ -163,6 +177,40 @@ class GroupedLinear(Layer):
     def _restore(self, state: Mapping[str, Any]) -> None:
         form = weight_format(state["format"])
         self._hold(GroupedWeights.restored(form, state["rows"], state["k"], state["order"]))
+
+
+def _check_scales(form: Format, data: np.ndarray) -> None:
+    step = max(_CHECKED_BYTES // max(data.shape[1], 1), 1)
+    for first in range(0, len(data), step):
+        rows = np.ascontiguousarray(data[first : first + step])
+        blocks = rows.reshape(len(rows), rows.shape[1] // form.file_bytes, form.file_bytes)
+        scales = decoding.file_floats(form, blocks)
+        if not np.isfinite(scales).all():
+            row, block, nth = np.argwhere(~np.isfinite(scales))[0]
+            raise ValueError(
+                f"data has a scale of {scales[row, block, nth]} in row {first + row}, block "
+                f"{block}; wanted finite scales"
+            )
+
+
+def _row_scales(row_scales: Array, n: int) -> np.ndarray:
+    """As the packer takes them."""
+    array = arrays.as_numpy(row_scales, "row_scales")
+    arrays.float_dtype(array.dtype, "row_scales")
+    if array.shape != (n,):
+        raise ValueError(f"row_scales has shape {array.shape}; wanted {(n,)}, one for each row")
+    check_finite(array, "row_scales")
+    return array.astype(np.float32).view(np.uint8).reshape(n, 4)
+
+
+def _offsets(offsets: Array, scales: np.ndarray, zero_points: Array | None) -> np.ndarray:
+    if zero_points is not None:
+        raise ValueError("both zero_points and offsets were given; wanted at most one")
+    array = matrix(offsets, "offsets", "[N, groups]")
+    if array.dtype != scales.dtype:
+        raise TypeError(f"offsets has dtype {array.dtype}; wanted that of scales, {scales.dtype}")
+    check_finite(array, "offsets")
+    return array
 
 
 def _bits(bits: Any, allowed: tuple[int, ...]) -> int:

@@ -20,6 +20,7 @@ from tecore.formats.gguf_types import GGUF_TYPES
 from tecore.formats.panels import Panels
 from tecore.formats.weights import ALIASES, FORMATS, coded, searched, weight_format
 from tecore.reference import grouped as reference
+from tecore.reference.gguf_values import gguf_values
 
 
 def grouped_product(span: int) -> tuple[list[te.Tensor], te.Tensor]:
@@ -52,31 +53,29 @@ def _random_blocks(form: Format, count: int) -> Array:
     """Blocks of a GGUF type with every code, and with scales of a plausible size."""
     rng = np.random.default_rng(1)
     blocks = rng.integers(0, 256, (16 * _POOL, form.file_bytes), np.uint8)
-    sizes = [
-        np.abs(decoding.field_values(field, bits)[:, 0])
-        for field, bits in decoding.file_fields(form, blocks).items()
-        if "int" not in field.dtype
-    ]
-    plausible = np.all([(size > 2.0**-16) & (size < 2.0**-8) for size in sizes], axis=0)
-    pool = blocks[plausible][:_POOL]
+    with np.errstate(all="ignore"):
+        remoteness = np.abs(np.log2(np.abs(decoding.file_floats(form, blocks))) + 12).max(axis=1)
+    pool = blocks[np.argsort(remoteness)[:_POOL]]
     return pool[rng.integers(len(pool), size=count)]
 
 
 @lru_cache(maxsize=1)
 def _stored(form: Format, n: int, k: int) -> dict[str, Array]:
     """What the format's packer takes."""
-    if form.unpack:
-        return {"data": _random_blocks(form, n * k // form.block).reshape(n, -1)}
     rng, stored = np.random.default_rng(1), {}
-    for field in form.fields:
+    for field in form.stored_fields:
         shape = n, k // field.span if field.span else 1
         if field.dtype == "e7m5":
             values = rng.integers(53 << 9, 56 << 9, shape, np.uint16)
         elif field.dtype == "uint8":
             values = rng.integers(0, 1 << form.bits, shape, np.uint8)
+        elif field is form.row_scale:
+            values = normal(3, shape, field.dtype)
         else:
-            values = normal(3, shape, field.dtype, 0.1 / (1 << form.bits))
+            values = normal(3 + len(stored), shape, field.dtype, 0.1 / (1 << form.bits))
         stored[field.name] = values.view(np.uint8)
+    if form.unpack:
+        return {"data": _random_blocks(form, n * k // form.block).reshape(n, -1), **stored}
     return {"codes": rng.integers(0, 1 << form.bits, (n, k), np.uint8), **stored}
 
 
@@ -93,7 +92,13 @@ def _weights(spec: Spec) -> tuple[Format, int, int, dict[str, Array], Step]:
 
 
 def _decoded(form: Format, stored: Mapping[str, Array], rows: Array) -> tuple[Array, Array]:
-    return decoding.terms(form, *decoding.of_stored(form, {k: v[rows] for k, v in stored.items()}))
+    chosen = {name: array[rows] for name, array in stored.items()}
+    if not form.unpack:
+        return decoding.terms(form, *decoding.of_stored(form, chosen))
+    weight = gguf_values(chosen["data"], form.name.removesuffix("_scaled"))
+    if form.row_scale:
+        weight *= chosen[form.row_scale.name].view(np.float32)
+    return reference.terms_of(weight)
 
 
 def _linear_sample(spec: Spec, tokens: int, biased: bool = False) -> Sample:
@@ -104,7 +109,8 @@ def _linear_sample(spec: Spec, tokens: int, biased: bool = False) -> Sample:
     def verify(got: Array) -> None:
         rows, columns = some(tokens), some(n, 256)
         terms, added = _decoded(form, stored, columns), None if bias is None else bias[columns]
-        reference.grouped_linear(x[rows], *terms, added).check(got[np.ix_(rows, columns)])
+        expected = reference.grouped_linear(x[rows], *terms, added, form.activation_span)
+        expected.check(got[np.ix_(rows, columns)])
 
     def public(tecore: Any, backend: str) -> Callable[[], Any]:
         return partial(tecore.GroupedLinear._from_stored(form, stored, k, bias), x, out=out)

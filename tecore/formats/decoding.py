@@ -1,8 +1,7 @@
-"""What stored bits mean, in NumPy: for references, and for handing weights back."""
+"""What stored bits mean, in NumPy: for checking scales, and for handing codes back."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 
 import ml_dtypes
@@ -19,10 +18,12 @@ def _unsigned(data: np.ndarray, size: int) -> np.ndarray:
 
 
 def field_values(field: Field, bits: np.ndarray) -> np.ndarray:
-    """Float64."""
+    """Float64, from the bits of a float field."""
     raw = bits.astype(f"u{field.nbytes}")
     if field.dtype == "e8m0":
-        return np.ldexp(1.0, raw.astype(np.int32) - 128)
+        return np.where(raw == 255, np.nan, np.ldexp(1.0, raw.astype(np.int32) - 128))
+    if field.dtype == "e4m3":
+        return raw.view(ml_dtypes.float8_e4m3fn).astype(np.float64) / 2
     if field.dtype == "e7m5":
         return np.ldexp(1 + (raw >> 4 & 31) / 32, (raw >> 9).astype(np.int32) - 63)
     with np.errstate(invalid="ignore"):
@@ -36,34 +37,29 @@ def zero_points(form: Format, fields: Fields) -> np.ndarray | None:
     return (fields[form.zero] & (15 if form.zero.dtype == "e7m5" else 255)).astype(np.uint8)
 
 
-def _unpacked(form: Format, blocks: np.ndarray) -> tuple[Fields, object]:
+def file_floats(form: Format, data: np.ndarray) -> np.ndarray:
+    """The float scales and offsets of GGUF blocks [..., a block's bytes], as [..., count]."""
     assert form.unpack
 
     def read(at: int, size: int = 1) -> np.ndarray:
-        return _unsigned(blocks[:, at : at + size], size)[:, 0].astype(np.int64)
+        return data[..., at : at + size].view(f"<u{size}")[..., 0]
 
-    fields, codes = form.unpack(read)
-    return {field: np.stack(fields[field.name], axis=1) for field in form.fields}, codes
-
-
-def file_fields(form: Format, blocks: np.ndarray) -> Fields:
-    """Of GGUF blocks, one to a row."""
-    return _unpacked(form, blocks)[0]
+    unpacked = form.unpack(read)
+    values = [
+        field_values(field, unpacked[field.name](nth))
+        for field in (*form.scale, *form.offset)
+        for nth in range(form.block // field.span * field.is_float)
+    ]
+    return np.stack(values, axis=-1)
 
 
 def of_stored(form: Format, stored: Mapping[str, np.ndarray]) -> tuple[np.ndarray, Fields]:
-    """The codes and fields in the arguments of the format's packer."""
-    if form.unpack is None:
-        return stored["codes"], {f: _unsigned(stored[f.name], f.nbytes) for f in form.fields}
-    n = len(stored["data"])
-    fields, codes = _unpacked(form, stored["data"].reshape(-1, form.file_bytes))
-    assert callable(codes)
-    words = np.stack([codes(k) for k in range(0, form.block, 4)], axis=1).astype("<u4")
-    return words.view(np.uint8).reshape(n, -1), {f: v.reshape(n, -1) for f, v in fields.items()}
+    """The codes and fields in the arguments of a coded format's packer."""
+    return stored["codes"], {f: _unsigned(stored[f.name], f.nbytes) for f in form.fields}
 
 
 def of_rows(form: Format, rows: np.ndarray, k: int) -> tuple[np.ndarray, Fields]:
-    """The codes and fields in the result of `Panels.to_rows`."""
+    """The codes and fields of a coded format, in the result of `Panels.to_rows`."""
     layout, chunks = Panels(form, 1, 8), np.arange(-(-k // CHUNK))
     codes = np.zeros((len(rows), len(chunks), CHUNK), np.uint8)
     for plane in layout.planes:
@@ -83,15 +79,11 @@ def of_rows(form: Format, rows: np.ndarray, k: int) -> tuple[np.ndarray, Fields]
 
 
 def terms(form: Format, codes: np.ndarray, fields: Fields) -> tuple[np.ndarray, np.ndarray]:
-    """scale * level, and what is added to that, in float64."""
+    """Of a coded format: scale * code, and what is added to that, in float64."""
 
     def spread(values: np.ndarray) -> np.ndarray:
         return np.repeat(values, codes.shape[1] // max(values.shape[1], 1), axis=1)
 
-    def product(factors: tuple[Field, ...]) -> np.ndarray:
-        return np.asarray(math.prod(spread(field_values(each, fields[each])) for each in factors))
-
-    levels = np.array(form.levels)[codes] if form.levels else codes
-    scale, zeros = product(form.scale), zero_points(form, fields)
-    rest = -scale * (form.zero if zeros is None else spread(zeros))
-    return scale * levels, rest + product(form.offset) if form.offset else rest
+    scale, *offset = (spread(field_values(f, fields[f])) for f in (*form.scale, *form.offset))
+    zeros = zero_points(form, fields)
+    return scale * codes, sum(offset) - scale * (form.zero if zeros is None else spread(zeros))

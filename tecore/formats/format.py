@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-CHUNK = 32  # weights whose codes are stored together; activations are quantised in such groups too
+import numpy as np
+
+CHUNK = 32  # weights whose codes are stored together
 WHOLE_ROW = 0
 
-# e8m0 is 2^(byte - 128). e7m5 is an unsigned float in the top 12 bits, over a 4-bit zero point.
-_FIELD_BYTES = {
-    "uint8": 1,
-    "int8": 1,
-    "e8m0": 1,
-    "float16": 2,
-    "bfloat16": 2,
-    "e7m5": 2,
-    "float32": 4,
+_FIELD_BITS = {
+    **{f"uint{bits}": bits for bits in (4, 8, 9, 10, 12, 13)},
+    "int8": 8,
+    "odd4": 4,  # 2 * bits + 1
+    "e8m0": 8,  # 2^(byte - 128)
+    "e4m3": 8,  # half of that float8, and never negative
+    "e7m5": 16,  # an unsigned float in the top 12 bits, over a 4-bit zero point
+    "float16": 16,
+    "bfloat16": 16,
+    "float32": 32,
 }
 
-Number = Any  # a Python integer, or an int64 expression inside a kernel
+Number = Any  # a Python integer, an array of them, or an int64 expression inside a kernel
 
 
 class Block(Protocol):
@@ -30,8 +33,9 @@ class Block(Protocol):
         """The little-endian unsigned integer of `size` bytes."""
 
 
-# Each field's bits by name, and a function from k to the codes k to k + 3, one in each byte.
-Unpacked = tuple[Mapping[str, Sequence[Number]], Callable[[int], Number]]
+# For each field's name, a function from n to the bits of its nth value. For "codes", a function
+# from k to the codes k to k + 3, one in each byte.
+Unpacked = Mapping[str, Callable[[int], Number]]
 
 
 @dataclass(frozen=True)
@@ -43,16 +47,34 @@ class Field:
     span: int
 
     @property
+    def bits(self) -> int:
+        return _FIELD_BITS[self.dtype]
+
+    @property
     def nbytes(self) -> int:
-        return _FIELD_BYTES[self.dtype]
+        """The whole bytes that hold one value."""
+        return -(-self.bits // 8)
+
+    @property
+    def is_float(self) -> bool:
+        return "int" not in self.dtype and self.dtype != "odd4"
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A table whose entries each hold a 4-bit code for several consecutive weights."""
+
+    index: Field  # picks the entry for its span
+    entries: Callable[[], np.ndarray]  # uint8 [entry, weight]
 
 
 @dataclass(frozen=True)
 class Format:
-    """weight = product(scale) * (level - zero) + product(offset).
+    """weight = (factor * product(scale) * (level - zero) + product(offset)) * row_scale.
 
-    A level is an unsigned code, or the entry of `levels` that the code picks. A format without a
-    scale holds plain numbers of the dtype that it is named after.
+    A weight's code is its `bits` stored bits, joined to those that the `grid` gives it. Its level
+    is that code, or the entry of `levels` that the code picks. A format without a scale holds plain
+    numbers of the dtype that it is named after.
     """
 
     name: str
@@ -61,9 +83,16 @@ class Format:
     zero: int | Field = 0
     offset: tuple[Field, ...] = ()
     levels: tuple[int, ...] = ()
+    grid: Grid | None = None
+    factor: float = 1.0  # a power of two
+    row_scale: Field | None = None
+    # The activations are int8, and this many share a scale. Where that is more than a chunk, the
+    # first field of `scale` spans as many, and any second one is a small integer.
+    activation_span: int = CHUNK
     # For a GGUF type: the bytes of a block in the file, and how to read them.
     file_bytes: int = 0
     unpack: Callable[[Block], Unpacked] | None = None
+    least_block: int = CHUNK  # for a file whose blocks are longer than any field's span
 
     @property
     def grouped(self) -> bool:
@@ -71,18 +100,20 @@ class Format:
 
     @property
     def fields(self) -> tuple[Field, ...]:
-        zero = (self.zero,) if isinstance(self.zero, Field) else ()
-        return tuple(dict.fromkeys((*self.scale, *zero, *self.offset)))
+        """In the order in which they are stored."""
+        index = self.grid.index if self.grid else None
+        parts = index, *self.scale, self.zero, *self.offset, self.row_scale
+        return tuple(dict.fromkeys(each for each in parts if isinstance(each, Field)))
 
     @property
     def block(self) -> int:
         """The weights after which the layout repeats."""
-        return max(CHUNK, *(field.span for field in self.fields))
+        return max(self.least_block, *(field.span for field in self.fields))
 
     @property
     def span(self) -> int:
-        """The weights of a chunk that share all their fields."""
-        return min(CHUNK, *(field.span or CHUNK for field in self.fields))
+        """The weights of a chunk that share a scale and an offset."""
+        return min(CHUNK, *(field.span or CHUNK for field in self.scale))
 
     @property
     def has_offset(self) -> bool:
@@ -91,13 +122,22 @@ class Format:
 
     @property
     def largest_level(self) -> int:
-        return max(self.levels, default=(1 << self.bits) - 1)
+        if self.levels:
+            return max(self.levels)
+        return int(self.grid.entries().max()) if self.grid else (1 << self.bits) - 1
+
+    @property
+    def stored_fields(self) -> tuple[Field, ...]:
+        """Those that the packer takes as arrays of their own, after the codes or a file's data."""
+        if self.unpack:
+            return (self.row_scale,) if self.row_scale else ()
+        return self.fields
 
     def stored_widths(self, k: int) -> list[int]:
         """The bytes of a row of `k` weights, in each array that the format's packer takes."""
-        if self.unpack:
-            return [k // self.block * self.file_bytes]
-        return [k, *((k // each.span if each.span else 1) * each.nbytes for each in self.fields)]
+        first = k // self.block * self.file_bytes if self.unpack else k
+        rest = ((k // each.span if each.span else 1) * each.nbytes for each in self.stored_fields)
+        return [first, *rest]
 
     def check_depth(self, k: int) -> None:
         multiple = max(field.span for field in self.fields)

@@ -3,7 +3,7 @@
 After a header, rows of the matrix are packed `columns` at a time into panels. A panel holds the
 fields that span a whole row, then blocks along K: a block's fields, then its codes, chunk by chunk
 and plane by plane. Each of those is cut into pieces, and the columns' pieces are interleaved, so
-that one load gives an instruction its operand.
+that one load gives an instruction its operand. The columns' values of a field lie bit against bit.
 
 Sizes and positions may be Python integers or a kernel's expressions.
 """
@@ -87,8 +87,9 @@ class Panels:
 
     @property
     def planes(self) -> tuple[Plane, ...]:
+        """One for each power of two in the count of bits, widest first."""
         bits = self.format.bits
-        return (Plane(0, 4), Plane(4, bits - 4)) if bits in (5, 6) else (Plane(0, bits),)
+        return tuple(Plane(bits & -2 * width, width) for width in (8, 4, 2, 1) if bits & width)
 
     @property
     def block_bytes(self) -> int:
@@ -114,7 +115,7 @@ class Panels:
             return self._head_bytes(field)
         start, within = self._block_of(chunk)
         nth = (within * CHUNK + k) // field.span
-        return start + self._fields_bytes(field) + nth * (self.columns * field.nbytes)
+        return start + self._fields_bytes(field) + nth * (self.columns * field.bits // 8)
 
     def piece(self, plane: Plane) -> int:
         """The bytes of one column that lie together."""
@@ -130,8 +131,8 @@ class Panels:
     def to_rows(self, packed: np.ndarray, n: int, k: int) -> np.ndarray:
         """The same weights in an order that no target shapes: uint8 [N, a row's bytes]."""
         rows = self._room_for_rows(n, k)
-        for ours, theirs in self._pairs(packed, rows, k):
-            theirs[...] = ours
+        for ours, theirs, pieces, bits in self._pairs(packed, rows, k):
+            _transpose(ours, theirs, (pieces, self.columns), bits)
         return rows[:n, : self._row_bytes(k)]
 
     def from_rows(self, rows: np.ndarray, packed: np.ndarray, k: int) -> None:
@@ -141,8 +142,8 @@ class Panels:
         packed[:HEADER_BYTES].view(np.int64)[:3] = self.identity, len(rows), k
         padded = self._room_for_rows(len(rows), k)
         padded[: len(rows), : self._row_bytes(k)] = rows
-        for ours, theirs in self._pairs(packed, padded, k):
-            ours[...] = theirs
+        for ours, theirs, pieces, bits in self._pairs(packed, padded, k):
+            _transpose(theirs, ours, (self.columns, pieces), bits)
 
     def _row_bytes(self, k: int) -> int:
         if self.format.grouped:
@@ -155,8 +156,9 @@ class Panels:
 
     def _pairs(
         self, packed: np.ndarray, rows: np.ndarray, k: int
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Views of each section in both orders, as [panel, column, block, piece, byte]."""
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, int, int]]:
+        """Each section's bytes in both orders, as [panel, block, a part for each column, byte],
+        with the count and the bits of a column's pieces."""
         columns, count = self.columns, len(rows) // self.columns
         ours = packed[HEADER_BYTES:].reshape(count, self.panel_bytes(k))
         theirs, head = rows.reshape(count, columns, rows.shape[1]), self._head_bytes() // columns
@@ -167,27 +169,25 @@ class Panels:
             a = ours[:, first * columns :][:, : blocks * size * columns]
             a = a.reshape(count, blocks, size * columns)
             b = theirs[..., first:][..., : blocks * size].reshape(count, columns, blocks, size)
-            for pieces, piece in self._sections(whole_row):
-                stop = at + pieces * piece
+            for pieces, bits in self._sections(whole_row):
+                stop = at + pieces * bits // 8
                 here = a[..., at * columns : stop * columns]
-                yield (
-                    here.reshape(count, blocks, pieces, columns, piece).transpose(0, 3, 1, 2, 4),
-                    b[..., at:stop].reshape(count, columns, blocks, pieces, piece),
-                )
+                there = b[..., at:stop].swapaxes(1, 2)
+                yield here.reshape(there.shape), there, pieces, bits
                 at = stop
 
     def _sections(self, whole_row: bool) -> Iterator[tuple[int, int]]:
-        """The count and the size of the pieces in each part of a panel's head, or of a block."""
+        """The count and the bits of the pieces in each part of a panel's head, or of a block."""
         for field in self.format.fields:
             if (field.span == WHOLE_ROW) == whole_row:
-                yield 1 if whole_row else self.block // field.span, field.nbytes
+                yield 1 if whole_row else self.block // field.span, field.bits
         if whole_row:
             return
         if not self.format.grouped:
-            yield STEP_MULTIPLE, self.depth * self.format.bits // 8
+            yield STEP_MULTIPLE, self.depth * self.format.bits
             return
         for plane in self.planes * (self.block // CHUNK):
-            yield 4 * plane.bits // self.piece(plane), self.piece(plane)
+            yield 4 * plane.bits // self.piece(plane), 8 * self.piece(plane)
 
     def _block_of(self, chunk: Number) -> tuple[Number, Number]:
         """Where a chunk's block starts, and how many chunks come before it there."""
@@ -204,4 +204,13 @@ class Panels:
 
     def _fields_bytes(self, before: Field | None = None) -> int:
         spanning = (each for each in self._before(before) if each.span)
-        return self.columns * sum(self.block // each.span * each.nbytes for each in spanning)
+        return self.columns * sum(self.block // each.span * each.bits // 8 for each in spanning)
+
+
+def _transpose(source: np.ndarray, target: np.ndarray, shape: tuple[int, int], bits: int) -> None:
+    """Copy matrices whose elements have `bits` bits, transposed. Each fills the last two axes."""
+    if bits % 8:
+        source = np.unpackbits(source, axis=-1, bitorder="little")
+    size = bits if bits % 8 else bits // 8
+    turned = source.reshape(*source.shape[:2], *shape, size).swapaxes(2, 3).reshape(source.shape)
+    target[...] = np.packbits(turned, axis=-1, bitorder="little") if bits % 8 else turned

@@ -11,34 +11,46 @@ from tecore.reference.matmul import summation_error
 _CHUNK = 32
 
 
-def quantised_activations(x: Array, precision: DTypeLike = np.float64) -> Array:
-    """What the kernel multiplies: `x` rounded to 127 steps of each chunk's largest magnitude.
+def quantised_activations(x: Array, span: int, precision: DTypeLike = np.float64) -> Array:
+    """What the kernel multiplies: `x` rounded to 127 steps of each span's largest magnitude.
 
     Without a fused multiply-add, the steps are counted in float32 `precision`.
     """
     k = x.shape[-1]
-    padded = np.zeros((*x.shape[:-1], -(-k // _CHUNK), _CHUNK), np.float32)
-    padded.reshape(*x.shape[:-1], padded.shape[-2] * _CHUNK)[..., :k] = x
+    padded = np.zeros((*x.shape[:-1], -(-k // span), span), np.float32)
+    padded.reshape(*x.shape[:-1], padded.shape[-2] * span)[..., :k] = x
     with np.errstate(all="ignore"):
         peak = np.abs(padded).max(axis=-1, keepdims=True)
         scale = np.maximum(peak * np.float32(1 / 127), np.finfo(np.float32).tiny)
         values = np.rint(padded.astype(precision) * (np.float32(1) / scale)) * wide(scale)
-    return np.asarray(values.reshape(*x.shape[:-1], padded.shape[-2] * _CHUNK)[..., :k])
+    return np.asarray(values.reshape(*x.shape[:-1], padded.shape[-2] * span)[..., :k])
 
 
-def grouped_linear(x: Array, scaled: Array, rest: Array, bias: Array | None = None) -> Expected:
-    a, offset = quantised_activations(x), wide(0 if bias is None else bias)
+def terms_of(weight: Array) -> tuple[Array, Array]:
+    """For weights whose own terms are unknown: two that are as large as their chunk's peak."""
+    padded = np.pad(np.abs(weight), [(0, 0), (0, -weight.shape[1] % _CHUNK)])
+    peaks = padded.reshape(len(weight), padded.shape[1] // _CHUNK, _CHUNK).max(-1).repeat(_CHUNK, 1)
+    size = peaks[:, : weight.shape[1]] + 2.0**-60  # a group of zeros may have the smallest scale
+    return weight + size, -size
+
+
+def grouped_linear(
+    x: Array, scaled: Array, rest: Array, bias: Array | None = None, span: int = _CHUNK
+) -> Expected:
+    """`span` activations share a scale."""
+    a, offset = quantised_activations(x, span), wide(0 if bias is None else bias)
     with np.errstate(all="ignore"):
         # A byte may be shifted by 128 on its way, which at most triples the terms.
         size = np.abs(a) @ (np.abs(scaled) + np.abs(rest)).T + np.abs(offset)
         error = 3 * summation_error(a.shape[-1] // 16) * size
-        if (doubt := np.abs(a - quantised_activations(x, np.float32))).any():
+        if (doubt := np.abs(a - quantised_activations(x, span, np.float32))).any():
             error = error + doubt @ np.abs(scaled + rest).T
         return rounded_once(a @ (scaled + rest).T + offset, error, x.dtype)
 
 
 def rows(scaled: Array, rest: Array, dtype: DTypeLike) -> Expected:
-    return rounded_once(scaled + rest, F32_EPS * np.abs(scaled + rest), np.dtype(dtype))
+    """A GGUF type's reference values have been rounded to float32, as the kernel's are."""
+    return rounded_once(scaled + rest, 2 * F32_EPS * np.abs(scaled + rest), np.dtype(dtype))
 
 
 def check_quantised(weight: Array, restored: Array, bits: int, group: int) -> None:

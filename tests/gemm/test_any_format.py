@@ -30,7 +30,7 @@ def test_gguf_in_sections_and_from_a_pickle(kind, seed, m, n, blocks, count):
         layer._weights.allow_any_order()
         layer(x, out=out)
         rows = layer.rows(arena.input(picked), out=arena.output((3, weight.shape[1]), F32))
-    check_product(out, x, weight)
+    check_product(out, x, weight, kind=kind)
     np.testing.assert_allclose(rows, weight[picked], rtol=2**-22, atol=1e-44)
     arena.verify()
 

@@ -1,6 +1,9 @@
 """GroupedLinear against the `gguf` package and float64."""
 
+import hashlib
+import os
 import pickle
+import zlib
 
 import numpy as np
 import pytest
@@ -14,31 +17,82 @@ from tvm import te, tirx
 import tecore
 from tecore import GroupedLinear
 from tecore.catalog.grouped import grouped_product
-from tecore.formats import decoding
+from tecore.formats.gguf_types import GGUF_TYPES
+from tecore.reference.grouped import grouped_linear
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
+# Between them, these take every path through the product. Each costs seconds to compile.
+_UNLIKE = "Q4_0 Q5_1 Q8_0 IQ4_NL MXFP4 NVFP4 Q2_K Q3_K Q4_K Q6_K IQ1_M IQ2_XS IQ3_S".split()
+each_product = pytest.mark.parametrize(
+    "kind", KINDS if os.environ.get("TECORE_TEST_ALL") else _UNLIKE
+)
 
 
 @each_kind
+def test_weights_are_exactly_as_stored(kind, rng):
+    data = random_tensor(rng, kind, 83, 2560 // block_of(kind)[0])
+    layer = pickle.loads(pickle.dumps(GroupedLinear.from_gguf(data, kind)))
+    weight = values_of(data, kind)
+    np.testing.assert_allclose(layer.rows(np.arange(83)), weight, rtol=2**-22, atol=1e-44)
+
+
+@each_product
 def test_gguf_types(kind, rng):
     blocks = 1280 // block_of(kind)[0] + 1  # more than one block along K
     data, bias = random_tensor(rng, kind, 83, blocks), normal(rng, 83, F32)
     layer, weight = GroupedLinear.from_gguf(data, kind, bias), values_of(data, kind)
     x = normal(rng, (53, weight.shape[1]), F32)
     whole = layer(x)
-    check_product(whole, x, weight, bias)
+    check_product(whole, x, weight, bias, kind)
     # Every shape of tile, unpacking in registers or beforehand, gives a row the same bits.
-    for rows in *range(1, 10), 13, 26, 41:
+    for rows in *range(1, 14), 26, 41:
         np.testing.assert_array_equal(layer(x[:rows]), whole[:rows])
-    np.testing.assert_allclose(layer.rows(np.arange(83)), weight, rtol=2**-22, atol=1e-44)
-    # What a pickle holds is the same on every target, since it is read here without its layout.
-    form, stored = layer._weights.format, layer.__getstate__()["rows"]
-    terms = decoding.terms(form, *decoding.of_rows(form, stored, weight.shape[1]))
-    np.testing.assert_allclose(sum(terms), weight, rtol=2**-22, atol=1e-44)
-    np.testing.assert_array_equal(pickle.loads(pickle.dumps(layer))(x), whole)
+    np.testing.assert_allclose(layer.rows([82, 5]), weight[[82, 5]], rtol=2**-22, atol=1e-44)
+    assert zlib.crc32(stored_rows(kind)) == STORED_ROWS[kind]
+
+
+# What pickles of version 1 hold, on every target.
+STORED_ROWS = {
+    "Q4_0": 0xEC83DC60,
+    "Q4_1": 0xFE5F98C4,
+    "Q5_0": 0x85D30312,
+    "Q5_1": 0x5689DA68,
+    "Q8_0": 0xEAD74355,
+    "Q1_0": 0xDE8E17ED,
+    "Q2_0": 0x6BEE46F8,
+    "IQ4_NL": 0x6A18DB9A,
+    "MXFP4": 0x158F28A1,
+    "NVFP4": 0x61067E45,
+    "Q2_K": 0x2CABA5EE,
+    "Q3_K": 0x6AC821AA,
+    "Q4_K": 0x1ED7257F,
+    "Q5_K": 0xAFB7B105,
+    "Q6_K": 0x2BCAF310,
+    "TQ1_0": 0x7A75E0F8,
+    "TQ2_0": 0x85E515A7,
+    "IQ1_S": 0x0EA5A699,
+    "IQ1_M": 0x3F58DE86,
+    "IQ2_XXS": 0xF925B9AA,
+    "IQ2_XS": 0x0A8D26C1,
+    "IQ2_S": 0xFFB3A9CC,
+    "IQ3_XXS": 0x974F834B,
+    "IQ3_S": 0xCE04A7A1,
+    "IQ4_XS": 0x42AD99D1,
+}
+
+
+def stored_rows(kind):
+    noise = hashlib.shake_128(kind.encode()).digest(6 * block_of(kind)[1])
+    data = np.frombuffer(noise, np.uint8).reshape(3, -1) & 0xBB  # so that every scale is finite
+    return GroupedLinear.from_gguf(data, kind).__getstate__()["rows"].tobytes()
 
 
 @each_kind
+def test_the_stored_rows_do_not_change(kind):
+    assert zlib.crc32(stored_rows(kind)) == STORED_ROWS[kind]
+
+
+@each_product
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
 def test_extreme_codes_do_not_saturate(kind, fill, rng):
     data = random_tensor(rng, kind, 16, 2, fill)
@@ -46,13 +100,42 @@ def test_extreme_codes_do_not_saturate(kind, fill, rng):
     x = np.ones((40, weight.shape[1]), F32)
     x[1::2] = -1  # which become -127, and the others 127
     for rows in x[:2], x:
-        check_product(GroupedLinear.from_gguf(data, kind)(rows), rows, weight)
+        check_product(GroupedLinear.from_gguf(data, kind)(rows), rows, weight, kind=kind)
 
 
 @each_kind
 def test_weights_take_little_more_than_their_file(kind, rng):
-    data = random_tensor(rng, kind, 64, 512 // block_of(kind)[0])
-    assert GroupedLinear.from_gguf(data, kind).nbytes <= 1.04 * data.nbytes
+    data = random_tensor(rng, kind, 64, 1024 // block_of(kind)[0])
+    allowed = 1.09 if kind.startswith(("IQ1", "IQ2", "IQ3")) else 1.04
+    assert GroupedLinear.from_gguf(data, kind).nbytes <= allowed * data.nbytes
+
+
+@pytest.mark.parametrize("form", GGUF_TYPES, ids=lambda form: form.name)
+def test_a_scale_that_is_not_finite_is_refused(form, rng):
+    data = random_tensor(rng, form.name, 5, 3)
+    data[4, form.file_bytes : 2 * form.file_bytes] = 0xFF
+    with pytest.raises(ValueError, match="scale of nan in row 4, block 1"):
+        GroupedLinear.from_gguf(data, form.name)
+
+
+def test_row_scales(rng):
+    data, scales = random_tensor(rng, "NVFP4", 37, 21), normal(rng, 37, F32)
+    layer = GroupedLinear.from_gguf(data, "NVFP4", bias := normal(rng, 37, F32), row_scales=scales)
+    weight = values_of(data, "NVFP4") * scales[:, None]
+    for rows in 2, 45:
+        x = normal(rng, (rows, weight.shape[1]), F32)
+        check_product(layer(x), x, weight, bias)
+    np.testing.assert_allclose(layer.rows(np.arange(37)), weight, rtol=2**-22)
+
+
+def test_codes_with_offsets(rng):
+    codes, (scales, offsets) = rng.integers(0, 8, (21, 192)), normal(rng, (2, 21, 3), BF16)
+    layer = GroupedLinear.from_codes(codes, scales, offsets=offsets, bits=3, group_size=64)
+    scale, offset = (each.astype(np.float64).repeat(64, 1) for each in (scales, offsets))
+    for rows in 3, 45:
+        x = normal(rng, (rows, 192), F32)
+        grouped_linear(x, codes * scale, offset).check(layer(x))
+    np.testing.assert_allclose(layer.rows(np.arange(21)), codes * scale + offset, rtol=2**-23)
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("Q4_0", F32), ("Q4_0", BF16), ("Q6_K", F16)], ids=str)
@@ -64,7 +147,7 @@ def test_any_shape_and_layout(kind, dtype, seed, m, n, blocks, count):
     x, out = arena.normal((m, weight.shape[1]), dtype), arena.output((m, n), dtype)
     with threads(count):
         GroupedLinear.from_gguf(arena.input(data), kind)(x, out=out)
-    check_product(out, x, weight)
+    check_product(out, x, weight, kind=kind)
     arena.verify()
 
 
@@ -127,12 +210,10 @@ def test_the_quantiser(bits, group, allowed, rng):
 def test_the_kernel_computes_its_te_definition(rng):
     inputs, result = grouped_product(16)
     unscheduled = tirx.build(te.create_prim_func([*inputs, result]), "llvm")
-    data = random_tensor(rng, "Q6_K", 5, 1)
-    layer, a = GroupedLinear.from_gguf(data, "Q6_K"), rng.integers(-127, 128, (3, 8, 32), np.int8)
+    levels, scale = rng.integers(0, 64, (5, 256), np.uint8), normal(rng, (5, 16), F32)
+    layer = GroupedLinear.from_codes(levels, scale, bits=6, group_size=16)
+    a = rng.integers(-127, 128, (3, 8, 32), np.int8)
     a[..., 0], a_scale = 127, 2 ** rng.integers(-3, 3, (3, 8)).astype(F32)  # quantised exactly
-    form = layer._weights.format
-    levels, fields = decoding.of_stored(form, {"data": data})
-    scale = np.multiply(*(decoding.field_values(*each) for each in fields.items())).astype(F32)
     given = a.reshape(3, 16, 16), a_scale, levels.reshape(5, 16, 16), scale, -32 * scale
     arguments = [tvm.runtime.tensor(each) for each in (*given, np.zeros((3, 5), F32))]
     unscheduled(*arguments)
@@ -171,8 +252,28 @@ BYTES, CODES, SCALES = (
     ("call", "error", "message"),
     [
         (lambda: GroupedLinear.from_gguf(BYTES[:, 1:], "Q4_0"), ValueError, "35 bytes.* 18"),
-        (lambda: GroupedLinear.from_gguf(BYTES, "Q3_K"), ValueError, "'Q3_K' is not supported"),
+        (lambda: GroupedLinear.from_gguf(BYTES, "Q8_K"), ValueError, "'Q8_K' is not supported"),
         (lambda: GroupedLinear.from_gguf(BYTES.view(F16), "Q4_0"), TypeError, "wanted uint8"),
+        (
+            lambda: GroupedLinear.from_gguf(BYTES, "Q4_0", row_scales=SCALES),
+            ValueError,
+            "row_scales has shape",
+        ),
+        (
+            lambda: GroupedLinear.from_gguf(BYTES, "Q4_0", row_scales=SCALES[:, 0] * np.inf),
+            ValueError,
+            r"row_scales\[0\] is inf",
+        ),
+        (
+            lambda: GroupedLinear.from_codes(CODES, SCALES, offsets=SCALES * np.nan),
+            ValueError,
+            "offsets.* is nan",
+        ),
+        (
+            lambda: GroupedLinear.from_codes(CODES, SCALES, CODES[:, :2], offsets=SCALES),
+            ValueError,
+            "at most one",
+        ),
         (lambda: GroupedLinear(np.ones((4, 48), F32)), ValueError, "K is 48.*group size, 32"),
         (
             lambda: GroupedLinear(np.ones((4, 96), F32), group_size=48),

@@ -43,15 +43,15 @@ OP_NAMES = (
 ).split()
 # Between them, these give every instruction each kind of code that it treats in its own way.
 GROUPED = {
-    "generic-x86": ["IQ4_XS"],
+    "generic-x86": ["IQ2_XS"],
     "avx2": ["Q4_0", "Q5_1", "Q6_K", "Q8_0", "MXFP4"],
     "avx2-vnni": ["Q4_K"],
-    "avx512": ["Q5_0"],
+    "avx512": ["Q3_K"],
     "avx512-vnni": [],
-    "avx512-bf16": ["Q4_K", "IQ4_NL"],
+    "avx512-bf16": ["Q2_K", "IQ3_S"],
     "neon": ["Q5_1"],
-    "neon-dot": ["Q6_K", "IQ4_NL"],
-    "neon-bf16-i8mm": ["Q4_K", "Q5_0", "Q8_0"],
+    "neon-dot": ["Q6_K", "NVFP4"],
+    "neon-bf16-i8mm": ["Q4_K", "IQ2_XS", "Q8_0"],
 }
 EVERYTHING = bool(os.environ.get("TECORE_TEST_ALL"))
 OTHER_X86 = [each.name for each in ALL_TARGETS if each.arch == "x86_64" and each != host_target()]
