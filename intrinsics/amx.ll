@@ -5,7 +5,8 @@
 @tecore_amx_switch = private constant [19 x i8] c"TECORE_DISABLE_AMX\00"
 declare ptr @getenv(ptr)
 
-; Linux grants the tiles' state to a process that asks for it: arch_prctl(0x1023, 18).
+; Linux grants the tiles' state to a process that asks for it: arch_prctl(0x1023, 18). That says
+; nothing of the products, so CPUID's leaf 7 must show AMX-BF16, AMX-TILE and AMX-INT8 (22, 24, 25).
 define i32 @tecore_amx_usable() {
 entry:
   %known = load atomic i32, ptr @tecore_amx_state monotonic, align 4
@@ -20,9 +21,14 @@ read:
   %off = icmp eq i8 %letter, 49
   br i1 %off, label %note, label %ask
 ask:
+  %leaf = call {i32, i32, i32} asm sideeffect "mov %rbx, %rsi; cpuid; mov %rsi, %rbx", "={eax},={ecx},={edx},0,1,~{rsi}"(i32 7, i32 0)
+  %edx = extractvalue {i32, i32, i32} %leaf, 2
+  %bits = and i32 %edx, 54525952
+  %present = icmp eq i32 %bits, 54525952
   %status = call i64 asm sideeffect "syscall", "={rax},{rax},{rdi},{rsi},~{rcx},~{r11},~{memory}"(i64 158, i64 4131, i64 18)
   %granted = icmp eq i64 %status, 0
-  %answer = select i1 %granted, i32 1, i32 2
+  %both = and i1 %present, %granted
+  %answer = select i1 %both, i32 1, i32 2
   br label %note
 note:
   %found = phi i32 [2, %read], [%answer, %ask]
