@@ -134,7 +134,8 @@ def write_gguf(llama_cpp):
 
     DATA.mkdir(exist_ok=True)
     for name in CONVERTIBLE:
-        model, folder = saved(name)
+        model, folder = build(name), Path(_FOLDER.name, "float32", name)
+        model.save_pretrained(folder)  # from float16, the converter would round -exp(A_log)
         config = folder / "config.json"
         if name.startswith(("granite", "nemotron")):  # as their real files spell them
             config.write_text(

@@ -1,5 +1,6 @@
 """Each hybrid family against transformers, from each form of checkpoint."""
 
+import copy
 import json
 import shutil
 
@@ -108,8 +109,8 @@ def test_inside_a_multimodal_checkpoint(name, outer, vision, tmp_path):
     parts = {"text_config": config_of(name).to_dict(), "vision_config": vision}
     config = transformers.AutoConfig.for_model(outer, **parts)
     model = disturb(transformers.AutoModelForImageTextToText.from_config(config))
-    model.half().save_pretrained(tmp_path)
-    check(tmp_path, model.float())
+    copy.deepcopy(model).half().save_pretrained(tmp_path)
+    check(tmp_path, model)
 
 
 def respelt(name, folder, changes, without=()):
