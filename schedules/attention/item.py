@@ -166,7 +166,8 @@ class ItemSchedule:
         for all of some rows. With `any_will_do`, it tells only whether some are left."""
         if (function := self._masking) is None:
             return first, last
-        rows, step, low, high = self.rows, self.keys.step, ir.Cell(last), ir.Cell(first)
+        rows, step, last = self.rows, self.keys.step, ir.let(tirx.max(last, first))
+        low, high = ir.Cell(last), ir.Cell(first)
         by_head = function.traced.reads_head(function.traced.mask or 0)
         with ir.when(first < last), ir.outlined("unmasked"):
             ir.align_frame()

@@ -71,7 +71,7 @@ def qkv(rng, length, heads=2):
 
 
 def test_numbers_and_the_built_in_options(rng):
-    operands = qkv(rng, 150)
+    operands = qkv(rng, 700)  # an item's rows then end in different tiles of keys
     options = {"softcap": 3.0, "alibi_slopes": np.float32([0.1, 0.01]), "window": 90}
     for features in {}, options, {"causal": False, "scale": -0.2, "sinks": np.float32([1, 2])}:
         expected = reference.attention(
