@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from tecore.models.sources import Source, read_json
-from tecore.text.vocabulary import Vocabulary, added_token
+from tecore.text.vocabulary import SPACE, Vocabulary, added_token, sentencepiece_decoder
 
 MAX_TOKENIZER_BYTES = 256 << 20
 
@@ -29,6 +29,10 @@ def read_vocabulary(source: Source) -> Vocabulary:
             token["special"] = True
     pipeline["added_tokens"] = sorted(added.values(), key=lambda token: token["id"])
     pipeline["truncation"] = pipeline["padding"] = None  # left over from training
+    is_llamas = str(settings.get("tokenizer_class")).removesuffix("Fast") == "LlamaTokenizer"
+    is_llamas = is_llamas and _settings(source, "config.json").get("model_type") != "phi3"
+    if is_llamas and pipeline["model"].get("byte_fallback"):
+        pipeline |= _llamas_spaces(settings)
     return Vocabulary(pipeline, _templates(source, settings), roles)
 
 
@@ -49,6 +53,14 @@ def end_tokens(source: Source) -> frozenset[int]:
             tokens = _pipeline(source).get("added_tokens") or []
         found |= {each["id"] for each in tokens if each["content"] == spelling}
     return frozenset(found)
+
+
+def _llamas_spaces(settings: dict[str, Any]) -> dict[str, Any]:
+    """For Llama 2 and Mistral, transformers lets the settings say where a space is put in front."""
+    prefixed = settings.get("add_prefix_space") is not False
+    scheme = ("always" if settings.get("legacy") else "first") if prefixed else "never"
+    spaces = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
+    return {"normalizer": None, "pre_tokenizer": spaces, "decoder": sentencepiece_decoder(prefixed)}
 
 
 def _settings(source: Source, name: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 from tecore.models.checkpoints.gguf_reader import read_gguf
 from tecore.models.sources import Source
 from tecore.text.splitting import SPLITTINGS, Splitting
-from tecore.text.vocabulary import Vocabulary, added_token
+from tecore.text.vocabulary import SPACE, Vocabulary, added_token, replacing, sentencepiece_decoder
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
@@ -19,7 +19,6 @@ _END_SPELLINGS = frozenset(
     "<|eot_id|> <|eom_id|> <|eot|> <|im_end|> <|end|> <|return|> <|call|> <|endoftext|> "
     "<|end_of_text|> <end_of_turn> <eos> <turn|> <|tool_response> <｜end▁of▁sentence｜>".split()
 )
-_SPACE = "\u2581"
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 
 
@@ -136,23 +135,17 @@ def _byte_level(tokens: _Tokens, splitting: Splitting) -> dict[str, Any]:
 
 
 def _sentencepiece(tokens: _Tokens, merges: list[Any], prefixed: bool) -> dict[str, Any]:
-    normalizers: list[dict[str, Any]] = [_replace(" ", _SPACE)]
-    decoders = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    normalizers = [replacing(" ", SPACE)]
     if prefixed:
-        normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
-        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+        normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
     model = {"type": "BPE", "vocab": tokens.ids, "merges": merges, "byte_fallback": True}
     if (unknown := tokens.named("unknown")) is not None:
         model["unk_token"] = tokens.spellings[unknown]
     return {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "model": model,
-        "decoder": {"type": "Sequence", "decoders": decoders},
+        "decoder": sentencepiece_decoder(prefixed),
     }
-
-
-def _replace(old: str, new: str) -> dict[str, Any]:
-    return {"type": "Replace", "pattern": {"String": old}, "content": new}
 
 
 def _listed_merges(tokens: _Tokens) -> list[str]:

@@ -243,6 +243,30 @@ def test_tecore_imports_without_the_packages_for_text(tmp_path):
     assert error.endswith('ImportError: text needs tokenizers: pip install "tecore[models]"\n')
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"legacy": True}, {"add_prefix_space": False}, {"tokenizer_class": "TokenizersBackend"}],
+    ids=str,
+)
+def test_a_sentencepiece_folder_puts_spaces_where_transformers_does(tmp_path, settings):
+    transformers = pytest.importorskip("transformers")
+    ids = {spelling: token for token, spelling in enumerate(SENTENCEPIECE["tokens"])}
+    model = {"type": "BPE", "vocab": ids, "merges": ["b c", "▁ a"], "byte_fallback": True}
+    spaces = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    steps = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, spaces]}
+    unset = {"pre_tokenizer": None, "decoder": None, "added_tokens": []}
+    write_folder(tmp_path, model=model, normalizer=steps, **unset)
+    usual = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
+    usual["chat_template"] = "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(usual | settings))
+    ours, peer = Tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for text in "abc a", " a", "<s>a</s> é":
+        assert ours.encode(text) == peer.encode(text)
+        assert ours.decode(peer.encode(text), False) == peer.decode(peer.encode(text))
+    turns = user("a") + user("a") + user(" a")
+    assert ours.chat(turns) == peer.apply_chat_template(turns)["input_ids"]
+
+
 @pytest.mark.network
 def test_a_real_model_has_the_tokens_of_transformers_in_both_forms(from_gguf):
     peer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(SMOL)
