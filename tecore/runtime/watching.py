@@ -34,10 +34,12 @@ _PURE = _COMPILER | {"builtins", "functools", "itertools", "math", "numpy", "ope
 _PURE |= {"_functools", "_operator", "abc", "collections", "types"}
 _IMPURE = (__import__, eval, exec, globals, input, open, super)
 _WRITERS = {"add", "append", "extend"}  # methods that return nothing of their container
-_PLAIN_CONSTRUCTORS = object.__new__, types.SimpleNamespace.__new__
+_PLAIN_BASES = object, types.SimpleNamespace
+_IMMUTABLE_TYPE = 1 << 8  # a flag of the types that are written in C
 _CONTAINERS = dict, list, tuple, set, frozenset
 # What Python adds to a class for its own use, and some methods that no definition calls.
-_BOOKKEEPING = {"_abc_impl", "__repr__", "__replace__", "__setattr__", "__delattr__"}
+_BOOKKEEPING = {"_abc_impl", "__annotate_func__", "__repr__", "__replace__"}
+_BOOKKEEPING |= {"__setattr__", "__delattr__"}
 
 
 class Traces(Generic[Trace]):
@@ -186,9 +188,9 @@ class _Reads:
                 self._watch(partial(_identities, value))
             self._visited[id(value), "items"] = items = _items(value)
             return [*parts, *items]
-        if type(value).__new__ not in _PLAIN_CONSTRUCTORS:  # it may keep its state out of sight
-            raise _UnwatchableError
         for base in type(value).__mro__:
+            if base not in _PLAIN_BASES and _is_native(base):  # it may hide its state
+                raise _UnwatchableError
             for each in vars(base).values():
                 if isinstance(each, types.MemberDescriptorType):  # a slot
                     parts.append(self._watch(partial(each.__get__, value)))
@@ -231,6 +233,13 @@ def _is_pure_code(value: Any) -> bool:
     if isinstance(value, type | types.BuiltinFunctionType):
         return _package(value.__module__) in _PURE
     return isinstance(value, np.ufunc) or _package(type(value).__module__) in _COMPILER
+
+
+def _is_native(kind: type) -> bool:
+    constructor = vars(kind).get("__new__")
+    return bool(kind.__flags__ & _IMMUTABLE_TYPE) or isinstance(
+        constructor, types.BuiltinMethodType
+    )
 
 
 def _is_member(name: str, value: Any) -> bool:

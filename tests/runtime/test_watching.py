@@ -36,6 +36,7 @@ limits, nested, row = {"cap": 1.0}, {"a": [types.SimpleNamespace(cap=1.0)]}, np.
 module = types.ModuleType("settings")
 exec("CAP = 1.0\\ndef cap(): return CAP", vars(module))
 bound, queue = functools.partial(helper, config), collections.deque([1.0])
+view = limits.values()
 """
 # What the function returns, and a change to it.
 WATCHED = [
@@ -74,6 +75,7 @@ UNWATCHABLE = [
     ("getattr(module, key.upper())", "module.CAP = 50"),
     ("globals()[key + '_'] if key + '_' in globals() else 0", "cap_ = 50"),
     ("max(queue)", "queue.append(50)"),
+    ("max(view)", "limits['cap'] = 50"),
 ]
 
 
