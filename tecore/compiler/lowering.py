@@ -20,9 +20,9 @@ from tecore.schedules import Context, build, space_of
 from tecore.targets import Target
 
 # TVM always describes its variables for a debugger, and the linker strips that. Following them
-# through registers would take a sixth of the back end's time.
+# through registers would take a seventh of the back end's time. (-live-debug-variables=0 would
+# save more, but crashes LLVM for Arm.)
 _NO_DEBUG_LOCATIONS = [
-    "-live-debug-variables:bool=0",
     "-livedebugvalues-input-bb-limit:uint=0",
     "-livedebugvalues-input-dbg-value-limit:uint=0",
 ]

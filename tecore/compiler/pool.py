@@ -10,6 +10,7 @@ import atexit
 import contextlib
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -39,6 +40,7 @@ class _Worker:
             self.process = subprocess.Popen(
                 command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL
             )
+        _running.add(self.process)
 
     def call(self, request: bytes) -> Any:
         self.channel.sendall(request)
@@ -46,12 +48,14 @@ class _Worker:
             return pickle.load(answers)
 
     def stop(self) -> int:
+        _running.discard(self.process)
         self.process.kill()
         self.channel.close()
         return self.process.wait()
 
 
 _idle: list[_Worker] = []
+_running: set[subprocess.Popen[bytes]] = set()  # of the idle workers and the busy ones
 
 
 def run(module: str, function: str, *arguments: Any) -> Any:
@@ -66,7 +70,7 @@ def run(module: str, function: str, *arguments: Any) -> Any:
             answer = worker.call(request)
         except (EOFError, ConnectionError, pickle.UnpicklingError):
             status = worker.stop()
-            if fresh:
+            if fresh or status == -signal.SIGTERM:
                 raise CompileError(f"the compiler's process ended with status {status}") from None
             continue  # it had timed out
         except BaseException:
@@ -78,19 +82,26 @@ def run(module: str, function: str, *arguments: Any) -> Any:
         return answer
 
 
-@atexit.register
 def stop_workers() -> None:
     with contextlib.suppress(IndexError):
         while True:
             _idle.pop().stop()
 
 
+@atexit.register
+def _end_workers() -> None:
+    """After Ctrl-C, some may still be compiling for a background thread."""
+    stop_workers()
+    for process in list(_running):
+        process.terminate()
+
+
 def _disown_workers() -> None:
     """A forked child starts workers of its own."""
     while _idle:
-        worker = _idle.pop()
-        worker.channel.close()
-        worker.process.poll()  # not our child, so it counts as ended
+        _idle.pop().channel.close()
+    while _running:
+        _running.pop().poll()  # not our child, so it counts as ended
 
 
 os.register_at_fork(after_in_child=_disown_workers)

@@ -111,7 +111,7 @@ def build(
         for spec in [spec for spec in specs if "kv" in all_ops()[spec.op].variants]:
             for kv in (kv_format(each, spec.dtype).name for each in kv_dtypes):
                 specs += with_helpers(spec.varied(kv=kv)) if kv != spec.dtype else []
-    if shape:
+    if model is not None and shape:
         # What was asked for by name must be built. The rest is, where Decoder runs it.
         specs += _decoder_specs(model, _listed(quantize or []), ["auto", *kv_dtypes])
         for form in [None, "int8"][: 1 + (bool(int8) and not shape.int8)]:

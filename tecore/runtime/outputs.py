@@ -71,12 +71,13 @@ def write_atomically(path: Path, content: Content, mode: int) -> None:
 
     A file that is replaced keeps its permissions. A new one gets `mode`, less the umask.
     """
+    buffers: Iterable[Any] = [content] if isinstance(content, bytes) else content
     partial = path.with_name(f"{path.name}.{os.urandom(6).hex()}.part")
     try:
         with open(os.open(partial, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode), "wb") as file:
             with contextlib.suppress(OSError):
                 os.fchmod(file.fileno(), path.stat().st_mode & 0o777)
-            file.writelines([content] if isinstance(content, bytes) else content)
+            file.writelines(buffers)
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
