@@ -60,7 +60,7 @@ class Program:
         """Call `function`, and record its kernel calls instead of running them.
 
         With `prefetch`, threads that wait in earlier calls fetch the start of their shares of the
-        largest array that this one reads.
+        largest fixed array that this one reads.
         """
         result, recorded = recording.record(lambda: function(*values, **keywords))
         if not recorded:

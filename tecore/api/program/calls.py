@@ -63,7 +63,9 @@ class Call:
             (each, value) for each, value in self.arguments() if isinstance(value, np.ndarray)
         ]
         inputs = [value for each, value in arrays if not each.get("written")]
-        return max(inputs, key=lambda array: array.nbytes, default=None)
+        # An array of varying length is a buffer that an earlier call has only just written.
+        fixed = (each for each in inputs if not Varying.behind(each))
+        return max(fixed, key=lambda array: array.nbytes, default=None)
 
     def check(self) -> None:
         """What the kernel cannot see for itself."""
