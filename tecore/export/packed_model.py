@@ -19,6 +19,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from tecore.api.program.image import Image
 from tecore.models.decoder import Decoder
+from tecore.models.states import recurrent
 from tecore.models.states.pages import BLOCK, PagedPool, PageFeed
 from tecore.models.step import MAX_TOKENS
 from tecore.runtime import outputs
@@ -61,6 +62,14 @@ class Head(IntEnum):
     SYMBOLS = auto()
     # Version 1's words end here.
     MOVES = auto()  # the address of the pair of rows that brings the last token to the front
+    # Addresses for a model that keeps states, or 0.
+    STATE_SLOTS = auto()  # the one request's row of that table
+    CHECKPOINTS = auto()  # (length, slot) for each, and for one more
+    HISTORY = auto()  # the sequence's tokens, of which going back may replay some
+    # The rules of `states/recurrent.py`.
+    LAG = auto()
+    GAP = auto()
+    REACH = auto()
 
 
 @dataclass
@@ -199,6 +208,9 @@ def write(path: Path, decoder: Decoder, library: Library, context: int) -> None:
         Head.CONTEXT: context,
         Head.MOST_TOKENS: MAX_TOKENS,
         Head.POSITION_STRIDE: step.variants,
+        Head.LAG: recurrent.LAG,
+        Head.GAP: recurrent.GAP,
+        Head.REACH: recurrent.REACH,
     }
     inputs: dict[Head, np.ndarray] = {
         Head.TOKENS: step.tokens,
@@ -208,4 +220,9 @@ def write(path: Path, decoder: Decoder, library: Library, context: int) -> None:
         Head.SEQ_LENS: step.lengths,
         Head.MOVES: step.moves,
     }
+    for each in step.feeds.values():
+        if isinstance(each, recurrent.SlotFeed):
+            inputs[Head.STATE_SLOTS] = each.slots
+            inputs[Head.CHECKPOINTS] = np.zeros((recurrent.MAX_CHECKPOINTS + 1, 2), np.int64)
+            inputs[Head.HISTORY] = np.zeros(context, np.int32)
     outputs.write(path, PACKED_MODEL, _chunks(image, facts, inputs))

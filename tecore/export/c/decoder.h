@@ -9,7 +9,14 @@ typedef struct {
   int64_t *words_;
   size_t bytes_;
   void *zeros_;
+  /* For a model that keeps states: the tokens that they cover, their journal's slot, and the index
+   * of the last checkpoint, which is the present state. */
+  int64_t computed_, journal_, present_;
 } tecore_decoder;
+
+typedef struct {
+  int64_t length, slot; /* slot 0 holds the zeros before the first token */
+} tecore_checkpoint_;
 
 int32_t tecore_replay(int64_t *replay);
 
@@ -122,6 +129,64 @@ static inline tecore_status tecore_step_(int64_t *words, const int32_t *tokens, 
   return tecore_replay(replay) ? tecore_refused_(error, refusal) : TECORE_OK;
 }
 
+/* NULL for a model that keeps only keys and values. */
+static inline tecore_checkpoint_ *tecore_checkpoints_(const int64_t *words) {
+  return words[$VERSION] == 1 ? NULL : (tecore_checkpoint_ *)(intptr_t)words[$CHECKPOINTS];
+}
+
+static inline int64_t tecore_free_slot_(const tecore_checkpoint_ *kept, int64_t count) {
+  for (int64_t slot = 1;; slot++) {
+    int64_t i = 0;
+    while (i < count && kept[i].slot != slot) i++;
+    if (i == count) return slot;
+  }
+}
+
+/* Adds a checkpoint, and drops those that are too close to others or too old. */
+static inline void tecore_keep_(tecore_decoder *decoder, tecore_checkpoint_ newest) {
+  const int64_t *words = decoder->words_;
+  tecore_checkpoint_ *kept = tecore_checkpoints_(words);
+  int64_t last = decoder->present_, old = 0;
+  if (!last || newest.length - kept[last - 1].length > words[$GAP]) last++;
+  kept[last] = newest;
+  while (kept[old + 1].length <= decoder->computed_ - words[$REACH]) old++;
+  decoder->present_ = last - old;
+  memmove(kept, kept + old, (size_t)(last - old + 1) * sizeof *kept);
+}
+
+/* A step of a model that keeps states. It writes nothing that the steps before it have left. */
+static inline tecore_status tecore_step_states_(tecore_decoder *decoder, const int32_t *tokens,
+                                                int64_t count, float *logits,
+                                                tecore_error *error) {
+  int64_t *words = decoder->words_, lag = words[$LAG];
+  const tecore_checkpoint_ *kept = tecore_checkpoints_(words), present = kept[decoder->present_];
+  int64_t pending = decoder->computed_ - present.length, chunks = (pending + count) / lag;
+  int64_t folded = chunks > 1 ? (chunks - 1) * lag : 0;
+  int64_t slot = folded ? tecore_free_slot_(kept, decoder->present_ + 1) : present.slot;
+  int64_t journal = folded ? !decoder->journal_ : decoder->journal_;
+  const int64_t row[] = {present.slot, slot, decoder->journal_, journal, pending, folded};
+  for (int i = 0; i < 6; i++) ((int32_t *)(intptr_t)words[$STATE_SLOTS])[i] = (int32_t)row[i];
+  tecore_status status = tecore_step_(words, tokens, count, decoder->computed_, logits, error);
+  if (status) return status;
+  const tecore_checkpoint_ newest = {present.length + folded, slot};
+  decoder->computed_ += count;
+  decoder->journal_ = journal;
+  if (folded) tecore_keep_(decoder, newest);
+  return TECORE_OK;
+}
+
+/* Takes the states back to the sequence's length, or to the last checkpoint before it. */
+static inline void tecore_cut_states_(tecore_decoder *decoder) {
+  tecore_checkpoint_ *kept = decoder->words_ ? tecore_checkpoints_(decoder->words_) : NULL;
+  if (!kept || decoder->computed_ <= decoder->length) return;
+  decoder->computed_ = decoder->length;
+  while (kept[decoder->present_].length > decoder->length) {
+    if (decoder->present_) decoder->present_--;
+    else memset(kept, 0, sizeof *kept);
+    decoder->computed_ = kept[decoder->present_].length;
+  }
+}
+
 /* Appends the tokens, and writes the `vocab_size` logits of what follows, unless `logits` is NULL.
  * After an error the sequence is as it was. */
 static inline tecore_status tecore_decoder_extend(tecore_decoder *decoder, const int32_t *tokens,
@@ -135,21 +200,34 @@ static inline tecore_status tecore_decoder_extend(tecore_decoder *decoder, const
     if (tokens[i] < 0 || tokens[i] >= decoder->vocab_size) fault = "a token is out of range";
   if (fault) return tecore_fail_(error, TECORE_BAD_ARGUMENT, fault, "");
 
-  for (int64_t done = 0, most = decoder->words_[$MOST_TOKENS]; done < count; done += most) {
-    int is_last = count - done <= most;
-    tecore_status status = tecore_step_(decoder->words_, tokens + done, is_last ? count - done : most,
-                                        decoder->length + done, is_last ? logits : NULL, error);
-    if (status) return status;
+  int64_t *words = decoder->words_, most = words[$MOST_TOKENS];
+  int64_t start = decoder->length, stop = start + count, has_states = !!tecore_checkpoints_(words);
+  if (has_states) {
+    int32_t *history = (int32_t *)(intptr_t)words[$HISTORY];
+    memcpy(history + start, tokens, (size_t)count * sizeof *tokens);
+    start = decoder->computed_;
+    tokens = history + start;
   }
-  decoder->length += count;
+  for (; start < stop; start += count, tokens += count) {
+    count = stop - start < most ? stop - start : most;
+    float *wanted = start + count == stop ? logits : NULL;
+    tecore_status status = has_states ? tecore_step_states_(decoder, tokens, count, wanted, error)
+                                      : tecore_step_(words, tokens, count, start, wanted, error);
+    if (status) {
+      tecore_cut_states_(decoder);
+      return status;
+    }
+  }
+  decoder->length = stop;
   return TECORE_OK;
 }
 
-/* Keeps the first `length` tokens. */
+/* Keeps the first `length` tokens. A model that keeps states may compute some of them again. */
 static inline tecore_status tecore_decoder_truncate(tecore_decoder *decoder, int64_t length,
                                                     tecore_error *error) {
   if (length < 0 || length > decoder->length)
     return tecore_fail_(error, TECORE_BAD_ARGUMENT, "length is not within the sequence", "");
   decoder->length = length;
+  tecore_cut_states_(decoder);
   return TECORE_OK;
 }
