@@ -10,9 +10,11 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from tvm import tirx
 
 from tecore import ir
-from tecore.intrinsics.portable import cast, uint32
+from tecore.intrinsics.instruction import Instruction
+from tecore.intrinsics.portable import cast, constant_bytes, multiply_add, uint32
 from tecore.ir import Expr
 
 _NAN = 0x7F  # in both
@@ -25,6 +27,7 @@ class Fp8:
     bias: int
     largest: float
     dtype: Any
+    finite: bool = False  # whether no code is NaN, which spares two instructions
 
     @classmethod
     def of(cls, dtype: Any) -> Fp8:
@@ -43,7 +46,9 @@ class Fp8:
             return ir.splat(value, ir.lanes_of(codes), "int16")
 
         word = cast(ir.bits(codes, "int8"), "int16") << int16(10 - self.mantissa)
-        if self.mantissa == 3:
+        if self.mantissa == 3 and self.finite:
+            word = word & int16(~0x4000)
+        elif self.mantissa == 3:
             # The sign lies in the exponent's top bit too. Only NaN's all-ones field carries into
             # that bit, so this clears it for numbers and sets it for NaN.
             word = word ^ (word + int16(0x80)) & int16(0x4000)
@@ -88,3 +93,47 @@ class Fp8:
         finite = ir.select(magnitude < uint32(128 - self.bias << 23, word), denormal, normal)
         unsigned = ir.select(given > uint32(0x7F800000, word), uint32(_NAN, word), finite)
         return cast(unsigned | word >> uint32(24, word) & uint32(0x80, word), "uint8")
+
+
+# AVX2 converts float16 at half the rate at which memory delivers bytes. Without crossing lanes, it
+# can instead make "short floats": a float32's top 12 bits, in the low bits of a uint16.
+SHORT_FLOAT_EXCESS = 2.0**11  # what they are too large by
+# AVX2 interleaves within each half of a register. Codes are packed so as to make up for that.
+SWAPPED = (*range(8), *range(16, 24), *range(8, 16), *range(24, 32))
+# For each denormal code and then the rest: what to add, to get a normal exponent and mantissa.
+_NORMALISING = (0, 7, 14, 17, 20, 21, 22, 23, 24, *[0] * 7)
+
+
+def for_short_floats(codes: Expr) -> Expr:
+    """32 e4m3 codes as `as_short_floats` takes them: reordered, and with no negative zero."""
+    negative_zero, zero = (ir.splat(value, 32, "uint8") for value in (0x80, 0))
+    return ir.pick(ir.select(codes == negative_zero, zero, codes), SWAPPED)
+
+
+def as_short_floats(codes: Expr) -> Expr:
+    """Of 32 codes from `for_short_floats`, none of which is NaN. They come in their first order."""
+
+    def byte(value: int) -> Expr:
+        return ir.splat(value, 32, "uint8")
+
+    magnitude, table = codes & byte(0x7F), constant_bytes(_NORMALISING * 2)
+    entry = tirx.min(magnitude, byte(8))
+    low = magnitude + ir.llvm("x86.avx2.pshuf.b", "uint8x32", table, entry)
+    # In four bits, 4 and -4 are the same top of an exponent, under each sign. Zero gives 0.
+    high = ir.llvm("x86.avx2.psign.b", "uint8x32", byte(4), codes)
+    return ir.bits(
+        ir.pick([low, high], (at + half for at in SWAPPED for half in (0, 32))), "uint16"
+    )
+
+
+def _short_float_fma(acc: Expr, a: Expr, b: Expr) -> Expr:
+    even = ir.bits(b, "uint32") << ir.splat(20, 8, "uint32")
+    # One product clears the low half of each word, and shifts the high half.
+    odd = b * ir.bits(ir.splat(16 << 16, 8, "uint32"), "uint16")
+    weights = ir.concat([ir.bits(each, "float32") for each in (even, odd)])
+    return multiply_add(ir.splat(a, 16), weights, acc)
+
+
+SHORT_FLOAT_FMA = Instruction(
+    "avx2-fma-short", "float32", "uint16", 1, 16, 1, _short_float_fma, weave=2
+)

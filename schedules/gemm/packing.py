@@ -209,15 +209,22 @@ def _pack_panel(call: Arguments, panels: Panels, panel: Pointer, first: Expr, wi
     padded = ir.let(panels.padded(k))
     block = 8 * panels.block  # this much of the panel stays in L1 while it is filled
     with ir.loop(0, padded, block) as start:
-        stop = ir.let(tirx.min(start + block, k))
+        count = ir.let(tirx.min(block, k - start))
         with ir.when(tirx.any(width < columns, start + block > k)):
             (panel + start * columns).clear(tirx.min(block, padded - start) * columns)
         with ir.loop(width) as column:
-            source, whole = call.weight.row(first + column), ir.let(stop // depth * depth)
-            with ir.loop(start, whole, depth) as at:
-                panel.store(at * columns + column * depth, source.load(at, depth))
-            with ir.loop(whole, stop) as at:
-                panel[whole * columns + column * depth + at - whole] = source[at]
+            target = panel + (start * columns + column * depth)
+            interleave(call.weight.row(first + column) + start, count, target, panels)
+
+
+def interleave(source: Pointer, count: Expr, target: Pointer, panels: Panels) -> None:
+    """Copy `count` weights of one column to their places among the other columns'."""
+    depth, columns = panels.depth, panels.columns
+    whole = ir.let(count // depth * depth)
+    with ir.loop(0, whole, depth) as at:
+        target.store(at * columns, source.load(at, depth))
+    with ir.loop(whole, count) as at:
+        target[whole * columns + at - whole] = source[at]
 
 
 def _describe_column(context: Context, call: Arguments, column: Expr) -> None:

@@ -69,29 +69,13 @@ def _conflict(spec: Spec, target: Target, config: Config) -> str:
 SPACE = Space(_knobs, _conflict)
 
 
-class PlainProduct(Product):
-    def __init__(self, context: Context) -> None:
-        self.context, (kernel, self.panels) = context, plain_panels(context)
-        self.instruction, self.result_dtype = kernel.instruction, kernel.instruction.acc_dtype
-        self.tile_rows, self.strip_columns = context.knob("tile_rows"), self.panels.columns
-        if self.panels.columns < context.knob("tile_columns"):  # bare panels leave room for rows
-            self.tile_rows = max(self.tile_rows, min(2 * self.tile_rows, _MOST_BARE_ROWS))
-        self.tile = TileRows(kernel, self.tile_rows, self.panels.columns)
-        self._amx = AMX_FORMS.get(kernel.name) if context.config.get("amx") else None
-        # Rows are padded with zeros to whole steps of either kind of tile.
-        self._padding = amx.SIDE * self.panels.depth if self._amx else self.panels.block
+class DenseRows(Product):
+    """A product whose rows are packed as plain numbers of the instruction's type."""
 
-    def check(self, call: Arguments, k: Expr) -> None:
-        if self._amx:
-            self._on_amx = amx.usable()
-            self.tile_rows = ir.let(ir.select(self._on_amx, amx.SIDE, self.tile_rows))
-            self.context.prefer("amx_", where=self._on_amx)
-
-    def buffers(self, k: Expr) -> list[tuple[str, Expr]]:
-        return [("uint8", MatrixTiles.tail_bytes(self.panels.columns))] if self._amx else []
+    padding: int  # rows are padded with zeros to a multiple of this
 
     def row_bytes(self, k: Expr) -> Expr:
-        return ir.round_up(k, self._padding) * ir.ITEM_BYTES[self.instruction.a_dtype]
+        return ir.round_up(k, self.padding) * ir.ITEM_BYTES[self.instruction.a_dtype]
 
     def begin(self, k: Expr, room: Room) -> None:
         super().begin(k, room)
@@ -101,10 +85,32 @@ class PlainProduct(Product):
     @contextmanager
     def packed_row(self, row: Expr) -> Iterator[Sink]:
         packed = PackedRow.at(self.a, self.instruction, self.a_stride, row)
-        depth, padding = ir.let(ir.round_up(self.k, self._padding)), self._padding
+        depth, padding = ir.let(ir.round_up(self.k, self.padding)), self.padding
         with ir.when(depth > self.k):
             packed.store(depth - padding, ir.splat(0, padding, ir.storage_dtype(packed.dtype)))
         yield packed
+
+
+class PlainProduct(DenseRows):
+    def __init__(self, context: Context) -> None:
+        self.context, (kernel, self.panels) = context, plain_panels(context)
+        self.instruction, self.result_dtype = kernel.instruction, kernel.instruction.acc_dtype
+        self.tile_rows, self.strip_columns = context.knob("tile_rows"), self.panels.columns
+        if self.panels.columns < context.knob("tile_columns"):  # bare panels leave room for rows
+            self.tile_rows = max(self.tile_rows, min(2 * self.tile_rows, _MOST_BARE_ROWS))
+        self.tile = TileRows(kernel, self.tile_rows, self.panels.columns)
+        self._amx = AMX_FORMS.get(kernel.name) if context.config.get("amx") else None
+        # Whole steps of either kind of tile.
+        self.padding = amx.SIDE * self.panels.depth if self._amx else self.panels.block
+
+    def check(self, call: Arguments, k: Expr) -> None:
+        if self._amx:
+            self._on_amx = amx.usable()
+            self.tile_rows = ir.let(ir.select(self._on_amx, amx.SIDE, self.tile_rows))
+            self.context.prefer("amx_", where=self._on_amx)
+
+    def buffers(self, k: Expr) -> list[tuple[str, Expr]]:
+        return [("uint8", MatrixTiles.tail_bytes(self.panels.columns))] if self._amx else []
 
     def multiply(self, rows: Expr, weights: Pointer, panels: Expr) -> None:
         if self._amx is None:

@@ -13,12 +13,14 @@ from tvm import tirx
 
 from tecore import ir
 from tecore.catalog.experts import MAX_EXPERTS
+from tecore.catalog.fp8 import FORMAT_NAMES as FP8_NAMES
 from tecore.ir import Expr, Pointer
 from tecore.ir.entry import ANY_SHAPE, ROWS, Arguments, Operand, Scalar
 from tecore.schedules.context import Context
 from tecore.schedules.gemm import packing
 from tecore.schedules.gemm.driver import Blocks, product_of
 from tecore.schedules.gemm.forms import form_of
+from tecore.schedules.gemm.fp8 import Fp8Product
 from tecore.schedules.gemm.grouped import GroupedProduct
 from tecore.schedules.gemm.product import DECODE_ROWS
 from tecore.schedules.gemm.sharing import FETCH_COST, PACK_COST
@@ -28,7 +30,8 @@ _SLICES_PER_THREAD = 4  # in a prefill, where threads take them as they finish
 
 class _Routed:
     def __init__(self, context: Context) -> None:
-        self.context, self.product = context, product_of(context)
+        is_fp8 = context.spec.choice("weights") in FP8_NAMES
+        self.context, self.product = context, Fp8Product(context) if is_fp8 else product_of(context)
         self.form = form_of(context, self.product.instruction.a_offset)
         self.form.out_dtype = "float32"
 

@@ -21,7 +21,7 @@ from tecore.api.weights import (
     matrix,
     product_spec,
 )
-from tecore.catalog.grouped import packer_of
+from tecore.catalog import fp8, grouped
 from tecore.catalog.spec import Spec
 from tecore.formats.weights import weight_format
 from tecore.runtime import arrays
@@ -157,7 +157,7 @@ class Layer(ABC):
             like = indices if arrays.is_torch(indices) else given
             result = arrays.empty(like, (*shape, weights.k), arrays.float_dtype(dtype, "dtype"))
         dtype = arrays.float_dtype(arrays.dtype_of(result, "out"), "out")
-        spec = weights.spec(_rows_op(weights.format.name), dtype)
+        spec = weights.spec(_ops_for(weights.format.name)[1], dtype)
         weights.function(spec)(result, given.astype(np.int64, copy=False), *weights.held)
         return arrays.same_kind(indices, result) if out is None else out
 
@@ -239,8 +239,14 @@ class Layer(ABC):
         self._restore(state)
 
 
-def _rows_op(weights: str) -> str:
-    return "grouped_rows" if weight_format(weights).grouped else "weight_rows"
+def _ops_for(weights: str) -> tuple[str, str]:
+    """The ops that multiply by weights of a format, and that read their rows back."""
+    form = weight_format(weights)
+    if form.name in fp8.FORMAT_NAMES:
+        return "fp8_linear", "fp8_rows"
+    if form.grouped:
+        return "grouped_linear", "grouped_rows"
+    return "quant_linear" if form.name == "int8" else "linear", "weight_rows"
 
 
 def layer_specs(
@@ -253,13 +259,13 @@ def layer_specs(
     rows: bool = False,
 ) -> list[Spec]:
     """The TE kernels of a layer whose weights have that format, for x and operands of `dtype`."""
-    form = weight_format(weights)
-    op = "grouped_linear" if form.grouped else "quant_linear" if form.name == "int8" else "linear"
-    spec = product_spec(op, dtype, form.name, n, k)
-    packer = packer_of(spec) if form.grouped else Spec("pack_weights", form.name, spec.sizes)
+    name, (op, rows_op) = weight_format(weights).name, _ops_for(weights)
+    spec = product_spec(op, dtype, name, n, k)
+    packers = {"fp8_linear": fp8.packer_of, "grouped_linear": grouped.packer_of}
+    packer = packers[op](spec) if op in packers else Spec("pack_weights", name, spec.sizes)
     for role, fused in ("prologue", prologue), ("epilogue", epilogue):
         spec = fused.fused_spec(spec, role) if fused else spec
-    return [spec, packer, *[product_spec(_rows_op(form.name), dtype, form.name, n, k)] * rows]
+    return [spec, packer, *[product_spec(rows_op, dtype, name, n, k)] * rows]
 
 
 class Linear(Layer):

@@ -133,9 +133,7 @@ class GroupedWeights(Weights):
 
     def _touch(self) -> None:
         """Pack zeros, so that each page goes to the NUMA node of the thread that will read it."""
-        form, k = self.format, self.k
-        widths = [k, *((k // each.span if each.span else 1) * each.nbytes for each in form.fields)]
-        rows = [k // form.block * form.file_bytes] if form.unpack else widths
+        rows = self.format.stored_widths(self.k)
         zeros = (np.broadcast_to(np.zeros(size, np.uint8), (self.n, size)) for size in rows)
         self._packer.caller()(self.panels, *zeros)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tecore.catalog import all_ops, grouped, matmul
+from tecore.catalog import all_ops, fp8, grouped, matmul
 from tecore.catalog.elementary import at_most, exp, f32
 from tecore.catalog.lazy import Expr, te
 from tecore.catalog.op import Op, either
@@ -165,9 +165,9 @@ def _routed(plain: Op) -> Op:
     )
 
 
-_PLAIN = {op.name: op for op in (*matmul.OPS, *grouped.OPS)}
+_PLAIN = {op.name: op for op in (*matmul.OPS, *grouped.OPS, *fp8.OPS)}
 OPS = [
-    *(_routed(_PLAIN[name]) for name in ("linear", "quant_linear", "grouped_linear")),
+    *(_routed(_PLAIN[name]) for name in ("linear", "quant_linear", "grouped_linear", "fp8_linear")),
     Op(
         "route",
         "routing:route",

@@ -18,11 +18,15 @@ from tecore.catalog.spec import MAX_FEATURES, MAX_INT8_DEPTH, Spec
 from tecore.formats.panels import Panels
 from tecore.reference.bounds import F32_EPS, rounded_once, wide
 
+# The types that are a float32's top bits. FP8 weights may be widened to 12 of them, in a uint16.
+_SHIFTS = {"bfloat16": 16, "uint16": 20}
+
 
 def _widen(raw: Expr, dtype: str) -> Expr:
     """The float32 value of stored bits."""
-    if dtype == "bfloat16":
-        return tirx.reinterpret("float32", raw.astype("uint32") << tirx.const(16, "uint32"))
+    if dtype in _SHIFTS:
+        shift = tirx.const(_SHIFTS[dtype], "uint32")
+        return tirx.reinterpret("float32", raw.astype("uint32") << shift)
     return f32(tirx.reinterpret(dtype, raw.asobject() if hasattr(raw, "asobject") else raw))
 
 

@@ -6,12 +6,14 @@ Reading is put off, so that a whole model is checked first, and then held one ma
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from tecore.api.fp8 import Fp8Linear, fp8_format
 from tecore.api.grouped import GroupedLinear
 from tecore.api.layers import Layer, QuantLinear
 from tecore.api.quantize import quantiser_specs, quantized_layer
@@ -41,48 +43,88 @@ class Floats:
 
 @dataclass(frozen=True)
 class Blocks:
-    """One of GGUF's types."""
+    """One of GGUF's types. If it is `scaled`, each row is multiplied by a float32 too."""
 
     kind: str
+    scaled: bool = False
 
     @classmethod
-    def of(cls, kind: str, tensor: str) -> Blocks:
+    def of(cls, kind: str, tensor: str, scaled: bool) -> Blocks:
         if kind not in (known := [each.name for each in GGUF_TYPES]):
-            wanted = ", ".join([*known, "F32", "F16", "BF16"])
+            wanted = ", ".join([*known, "F8_E4M3", "F32", "F16", "BF16"])
             raise ValueError(f"the tensor {tensor} has type {kind}; wanted one of {wanted}")
-        return cls(kind)
+        return cls(kind, scaled)
 
     def format(self, k: int) -> str:
-        return self.kind
+        return f"{self.kind}_scaled" if self.scaled else self.kind
 
     def layer(self, rows: Rows) -> Layer:
-        return GroupedLinear.from_gguf(rows["data"], self.kind)
+        return GroupedLinear.from_gguf(rows["data"], self.kind, row_scales=rows.get("row_scales"))
 
 
 @dataclass(frozen=True)
 class Codes:
-    """Unsigned integers, with a scale and perhaps a zero point for each group."""
+    """Unsigned integers, with a scale for each group, and perhaps a zero point or an offset."""
 
     bits: int
     group_size: int
     zero_points: bool
     scale_dtype: str = "float16"
     order: bytes | None = None  # the columns group by group, as int32
+    offsets: bool = False
+
+    def _packed_group(self, k: int) -> int:
+        """Where the last group is short, or the kernels lack the size, smaller groups repeat each
+        scale."""
+        if self.group_size >= k and k not in GROUP_SIZES:
+            return WHOLE_ROW
+        common = math.gcd(min(self.group_size, k), k)
+        if sizes := [size for size in GROUP_SIZES if size and common % size == 0]:
+            return max(sizes)
+        raise ValueError(
+            f"rows of {k} are in groups of {self.group_size}; wanted multiples of "
+            f"{min(filter(None, GROUP_SIZES))} for both, or one group for the whole row"
+        )
 
     def format(self, k: int) -> str:
-        if self.group_size not in (*GROUP_SIZES, k):
-            sizes = ", ".join(str(each) for each in GROUP_SIZES if each)
-            raise ValueError(f"group_size is {self.group_size}; wanted {sizes} or a whole row")
-        group = self.group_size if self.group_size in GROUP_SIZES else WHOLE_ROW
-        return coded(self.bits, group, self.scale_dtype, self.zero_points).name
+        group = self._packed_group(k)
+        return coded(self.bits, group, self.scale_dtype, self.zero_points, self.offsets).name
+
+    def ordered(self, rows: Rows) -> Rows:
+        """With the codes' columns group by group."""
+        if self.order is None:
+            return rows
+        return rows | {"codes": np.take(rows["codes"], np.frombuffer(self.order, np.int32), axis=1)}
 
     def layer(self, rows: Rows) -> Layer:
         order = np.frombuffer(self.order, np.int32) if self.order else None
-        codes = rows["codes"] if order is None else np.take(rows["codes"], order, axis=1)
-        scales, zeros = rows["scales"], rows.get("zero_points")
+        codes = self.ordered(rows)["codes"]
+        k = codes.shape[1]
+        group = self._packed_group(k) or k
+        groups = np.arange(0, k, group) // self.group_size
+        names = rows.keys() & {"scales", "zero_points", "offsets"}
+        fields = {name: np.take(rows[name], groups, axis=1) for name in names}
         return GroupedLinear.from_codes(
-            codes, scales, zeros, bits=self.bits, group_size=self.group_size, order=order
+            codes, **fields, bits=self.bits, group_size=group, order=order
         )
+
+
+@dataclass(frozen=True)
+class Fp8:
+    """The bytes of e4m3 floats, with a float32 scale for each group of a row."""
+
+    group_size: int
+
+    @classmethod
+    def of(cls, columns: int, k: int) -> Fp8:
+        """For rows of `k` weights, of which `columns` in turn share a scale."""
+        return cls(fp8_format(columns, k).block)
+
+    def format(self, k: int) -> str:
+        return fp8_format(self.group_size, k).name
+
+    def layer(self, rows: Rows) -> Layer:
+        return Fp8Linear(rows["weight"], rows["scales"], block=(1, self.group_size))
 
 
 @dataclass(frozen=True)
@@ -113,7 +155,7 @@ class Packed:
         return self.existing
 
 
-Form = Floats | Blocks | Codes | Int8 | Packed
+Form = Floats | Blocks | Codes | Fp8 | Int8 | Packed
 
 
 @dataclass(frozen=True)
@@ -123,6 +165,13 @@ class Matrix:
     k: int
     form: Form
     read: Callable[[], Rows]
+    # For stacked experts that each have their own order of columns: those in turn, as int32.
+    column_orders: bytes | None = None
+
+    @classmethod
+    def of_floats(cls, name: str, weight: np.ndarray) -> Matrix:
+        n, k = weight.shape
+        return cls(name, n, k, Floats(str(weight.dtype)), {"weight": weight}.copy)
 
     @property
     def format(self) -> str:
@@ -135,6 +184,15 @@ class Matrix:
 
     def with_bias(self, read: Callable[[], np.ndarray]) -> Matrix:
         return replace(self, read=lambda: self.read() | {"bias": read().astype(np.float32)})
+
+    def with_weight(self, weight: np.ndarray) -> Matrix:
+        """Floats in the place of its own weights, and the same bias."""
+
+        def read() -> Rows:
+            bias = {key: each for key, each in self.read().items() if key == "bias"}
+            return {"weight": weight, **bias}
+
+        return replace(self, form=Floats(str(weight.dtype)), read=read)
 
     def reordered(self, rows: np.ndarray) -> Matrix:
         """Those of its rows, in that order."""
@@ -161,8 +219,8 @@ def stacked(matrices: Sequence[Matrix]) -> Matrix:
     for other in matrices:
         if other.form != first.form:
             raise ValueError(
-                f"{first.name} and {other.name} are stored in different types, scales or column "
-                "orders, and a layer's experts must share one"
+                f"{first.name} and {other.name} are stored in different types or groups, "
+                "and a layer's experts must share one"
             )
 
     def read() -> Rows:
@@ -184,9 +242,34 @@ def runs(matrices: Sequence[Matrix]) -> list[Matrix]:
     return [stacked(list(run)) for _, run in itertools.groupby(matrices, lambda each: each.form)]
 
 
-def by_expert(gate: Matrix, up: Matrix, count: int, alternate: bool) -> Matrix:
-    """Each expert's gate and then its up, or their rows in turn."""
+def stacked_experts(matrices: Sequence[Matrix], count: int) -> Matrix:
+    """As `stacked`, for the matrices of `count` experts, of which each may order its columns."""
+    orders = [getattr(each.form, "order", None) for each in matrices[:: len(matrices) // count]]
+    if len(set(orders)) == 1:
+        return stacked(matrices)
+    plain = np.arange(matrices[0].k, dtype=np.int32).tobytes()
+    whole = stacked([_in_group_order(each) for each in matrices])
+    return replace(whole, column_orders=b"".join(order or plain for order in orders))
+
+
+def _in_group_order(matrix: Matrix) -> Matrix:
+    """With its columns group by group, for inputs that come in that order."""
+    form = matrix.form
+    if not isinstance(form, Codes):
+        return matrix
+    return replace(matrix, form=replace(form, order=None), read=lambda: form.ordered(matrix.read()))
+
+
+def by_expert(gate: Matrix, up: Matrix, count: int, alternate: bool) -> list[Matrix]:
+    """One matrix with each expert's gate and then its up, or their rows in turn. If they differ in
+    type, they stay apart."""
+    if gate.form != up.form:
+        return [gate, up]
     rows = np.arange(2 * gate.n).reshape(2, count, -1)
-    return stacked([gate, up]).reordered(
-        rows.transpose((1, 2, 0) if alternate else (1, 0, 2)).ravel()
-    )
+    order = rows.transpose((1, 2, 0) if alternate else (1, 0, 2)).ravel()
+    return [stacked([gate, up]).reordered(order)]
+
+
+def in_turn(both: Matrix, count: int) -> Matrix:
+    """From each expert's gate and then its up, to their rows in turn."""
+    return both.reordered(np.arange(both.n).reshape(count, 2, -1).swapaxes(1, 2).ravel())

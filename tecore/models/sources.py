@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import json
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from tecore.models.file_kinds import GGUF, SAFETENSORS, kind_of
 from tecore.models.presets import PRESET_CONFIGS, PRESETS
 
 MAX_JSON_BYTES = 16 << 20
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 
 _PART = r"\w[\w.-]{0,95}"
 _HUB_NAME = re.compile(
-    rf"(?P<repository>{_PART}(/{_PART})?)(?P<file>(/{_PART})*/{_PART}\.gguf)?"
+    rf"(?P<repository>{_PART}(/{_PART})?)"
+    rf"((?P<file>(/{_PART})*/{_PART}\.gguf)|:(?P<tag>{_PART}))?"
     r"(@(?P<revision>\w[\w./-]{0,199}))?",
     re.ASCII,
 )
 _HUB_PREFIX = re.compile(r"hf:(//)?|https://huggingface\.co/")
+# What lies beside a model in a repository of GGUF files: projectors, drafts and statistics.
+_NOT_THE_MODEL = re.compile(r"mmproj|imatrix|(mtp|dflash|eagle3|dspark)-")
+_LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,9 @@ class Source:
 
     @property
     def is_gguf(self) -> bool:
-        return self.main.lower().endswith(".gguf")
+        """A local file is known by its first bytes. The suffix makes a damaged one's error apt."""
+        kind = kind_of(self.main) if self.main and not self.repository else ""
+        return kind == GGUF or self.main.lower().endswith(".gguf")
 
     def config(self) -> dict[str, Any]:
         return read_json(self.file()) if self.main else PRESET_CONFIGS[self.name]
@@ -64,48 +74,64 @@ class Source:
             raise
 
     def _download(self, name: str) -> Path:
-        try:
-            from huggingface_hub import hf_hub_download
-        except ImportError:
-            raise ValueError(
-                f"{self.name!r} is not a local path, and reading it from Hugging Face needs "
-                "`pip install huggingface_hub`. A preset or a config.json needs nothing"
-            ) from None
-        try:
-            return Path(hf_hub_download(self.repository, name, revision=self.revision))
-        except Exception as error:  # its HTTP library, and so its exceptions, vary with its version
-            causes = (" ".join(str(each).split()) for each in (error.__cause__, error) if each)
-            raise ValueError(
-                f"cannot get the {name} of {self.name!r} from Hugging Face: "
-                f"{' '.join(dict.fromkeys(causes)) or type(error).__name__}\n"
-                "Check the name; a gated model needs `hf auth login`. "
-                f"These presets need no download: {', '.join(PRESETS)}"
-            ) from error
+        with _asking_the_hub(self.name, f"the {name}") as hub:
+            return Path(hub.hf_hub_download(self.repository, name, revision=self.revision))
 
 
-def locate(model: str | os.PathLike[str]) -> Source:
-    """Raises FileNotFoundError for a missing path, and ValueError for any other bad name."""
+@contextlib.contextmanager
+def _asking_the_hub(model: str, wanted: str) -> Iterator[Any]:
+    """Yields the Hub's client, and turns its errors into ValueError."""
+    try:
+        import huggingface_hub
+    except ImportError:
+        raise ValueError(
+            f"{model!r} is not a local path, and reading it from Hugging Face needs "
+            "`pip install huggingface_hub`. A preset or a config.json needs nothing"
+        ) from None
+    try:
+        yield huggingface_hub
+    except Exception as error:  # its HTTP library, and so its exceptions, vary with its version
+        causes = (" ".join(str(each).split()) for each in (error.__cause__, error) if each)
+        raise ValueError(
+            f"cannot get {wanted} of {model!r} from Hugging Face: "
+            f"{' '.join(dict.fromkeys(causes)) or type(error).__name__}\n"
+            "Check the name; a gated model needs `hf auth login`. "
+            f"These presets need no download: {', '.join(PRESETS)}"
+        ) from error
+
+
+def locate(model: str | os.PathLike[str], config: str = CONFIG) -> Source:
+    """Raises FileNotFoundError for a missing path, and ValueError for any other bad name.
+
+    `config` is the file that stands for a folder or a repository.
+    """
     if not isinstance(model, (str, os.PathLike)):
         raise TypeError(f"a model is a name or a path, not {type(model).__name__}")
     text = os.fspath(model)
     if not text.strip():
         raise ValueError(f"the model's name is empty; the presets are {', '.join(PRESETS)}")
     path = Path(os.path.expanduser(text))
-    if path.suffix == ".safetensors" and os.path.isfile(path):
-        raise ValueError(f"{path}: name the model's folder, not its weights")
-    main = path / "config.json" if os.path.isdir(path) else path
+    main = path / config if os.path.isdir(path) else path
+    if (kind := kind_of(main)) == SAFETENSORS:
+        raise ValueError(f"{main} is {kind}: name the model's folder, not its weights")
+    if kind not in ("", "empty", GGUF):
+        raise ValueError(f"{main} is not a model that tecore reads: it is {kind}")
     if os.path.exists(main):
         where = Path(os.path.abspath(main))
         return Source(where.parent.name if where.stem == "config" else where.stem, str(main))
+    if os.path.exists(path / ADAPTER_CONFIG):
+        raise _not_found(
+            main, " That folder holds an adapter: give it as `adapter`, beside its model"
+        )
     if not isinstance(model, str):
         raise _not_found(main)
 
     # An output folder named after a preset holds no config.json, and must not hide the preset.
     name = text.strip()
-    if (preset := name.lower().replace("_", "-")) in PRESETS:
+    if (preset := name.lower().replace("_", "-")) in PRESETS and config == CONFIG:
         return Source(preset)
     if prefix := _HUB_PREFIX.match(name):
-        return _on_hub(name[prefix.end() :].rstrip("/"))
+        return _on_hub(name[prefix.end() :].rstrip("/"), config)
     if os.path.isdir(path) or name.lower().endswith((".json", ".gguf")):
         raise _not_found(main)
     if "/" not in name and "\\" not in name:
@@ -114,7 +140,7 @@ def locate(model: str | os.PathLike[str]) -> Source:
         raise _not_found(main)
     if os.path.isdir(path.parent) or _respelled(path):
         raise _not_found(main, f" For the Hugging Face model of that name, write hf:{name}")
-    return _on_hub(name)
+    return _on_hub(name, config)
 
 
 class _Lenient(bytes):
@@ -148,13 +174,59 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def _on_hub(name: str) -> Source:
+def _on_hub(name: str, config: str) -> Source:
     if not (parts := _HUB_NAME.fullmatch(name)):
         raise ValueError(
-            f"a Hugging Face name has the form org/name[/file.gguf][@revision], unlike {name!r}"
+            f"a Hugging Face name has the form org/name[/file.gguf or :Q4_K_M][@revision], "
+            f"unlike {name!r}"
         )
-    main = (parts["file"] or "/config.json")[1:]
-    return Source(name, main, parts["repository"], parts["revision"])
+    source = Source(
+        name, (parts["file"] or f"/{config}")[1:], *parts.group("repository", "revision")
+    )
+    return replace(source, main=_tagged(source, parts["tag"])) if parts["tag"] else source
+
+
+def _tagged(source: Source, tag: str) -> str:
+    """As llama.cpp chooses: the first GGUF model whose path has the tag as a whole word."""
+    files = [name for name in sorted(_files_on_hub(source)) if name.endswith(".gguf")]
+    models = [
+        name
+        for name in files
+        if not (_NOT_THE_MODEL.search(Path(name).name) or _LATER_PART.search(name))
+    ]
+    word = re.compile(rf"(^|[-./]){re.escape(tag)}[.-]", re.IGNORECASE)
+    if found := next(filter(word.search, models), None):
+        return found
+    listed = ", ".join(map(repr, models[:40])) or "none"
+    raise ValueError(f"{source.repository} has no GGUF file of type {tag}; it has {listed}")
+
+
+def _files_on_hub(source: Source) -> list[str]:
+    """A repository's files; without a network, those that were downloaded before."""
+    try:
+        with _asking_the_hub(source.name, "the list of files") as hub:
+            names = hub.list_repo_files(source.repository, revision=source.revision)
+    except ValueError as error:
+        if not (error.__cause__ and (names := _downloaded_files(source))):
+            raise
+    return [name for name in names if not name.startswith("/") and ".." not in name.split("/")]
+
+
+def _downloaded_files(source: Source) -> list[str]:
+    from huggingface_hub import CacheNotFound, scan_cache_dir
+
+    try:
+        repositories = scan_cache_dir().repos
+    except CacheNotFound:
+        return []
+    return [
+        file.file_path.relative_to(revision.snapshot_path).as_posix()
+        for repository in repositories
+        if (repository.repo_type, repository.repo_id) == ("model", source.repository)
+        for revision in repository.revisions
+        if (source.revision or "main") in (*revision.refs, revision.commit_hash)
+        for file in revision.files
+    ]
 
 
 def _unknown_name(name: str) -> ValueError:

@@ -41,7 +41,9 @@ def edit_tensors(folder, change):
     safetensors.save_file(tensors, folder / "model.safetensors")
 
 
-def rewrite_gguf(name, path, change=lambda tensor: (tensor.data, None), fields=(), **options):
+def rewrite_gguf(
+    name, path, change=lambda tensor: (tensor.data, None), fields=(), more=(), **options
+):
     """`change` gives a tensor's new data, or None, and its type."""
     reader = gguf.GGUFReader(DATA / f"{name}.gguf")
     writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents(), **options)
@@ -54,6 +56,8 @@ def rewrite_gguf(name, path, change=lambda tensor: (tensor.data, None), fields=(
         data, kind = change(tensor)
         if data is not None:
             writer.add_tensor(tensor.name, data, raw_dtype=kind)
+    for key, data in dict(more).items():
+        writer.add_tensor(key, data)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -378,10 +382,10 @@ def compressed(**group):
     ("settings", "message"),
     [
         ({"quant_method": "bitsandbytes"}, "quant_method = 'bitsandbytes'"),
-        ({"quant_method": "gptq", "bits": 3}, "bits = 3"),
+        ({"quant_method": "gptq", "bits": 7}, "bits = 7"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "awq", "bits": 4, "version": "gemv"}, "gemv"),
-        (compressed(weights=CHANNELS | {"type": "float"}), "type = 'float'"),
+        (compressed(input_activations={"type": "float"}), "type = 'float'"),
         (compressed(weights={"num_bits": 4}, input_activations=CHANNELS), "input_activations"),
         (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),

@@ -10,9 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from tecore.models.checkpoints.adapters import Adapter
 from tecore.models.config import Config, family_of
 from tecore.models.family import Family
 from tecore.models.matrices import Matrix, Rows
+from tecore.models.tensors import check_shape as check_shape
+from tecore.models.tensors import missing as missing
 
 _WORDS_IN_A_SUM = 512
 
@@ -27,7 +30,7 @@ class ExpertLayout:
     parts: tuple[str, ...]  # one expert's modules: its gate if it has one, up, and down
     alternates: bool  # whether the kernel wants the rows of gate and up in turn
     bias: bool
-    transposed: bool
+    transposed: bool | None  # None leaves it to each tensor's shape
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -41,6 +44,8 @@ class ExpertLayout:
 class Checkpoint(ABC):
     """Asking for a matrix checks its presence and its shape, but reads nothing."""
 
+    adapter: Adapter | None = None
+
     def __init__(self, config: Mapping[str, Any], family: Family | None = None) -> None:
         self.family = family or family_of(config)
         self.config = Config(config, self.family)
@@ -53,23 +58,43 @@ class Checkpoint(ABC):
     def _vector(self, name: str, shape: tuple[int, ...], plus_one: bool) -> np.ndarray: ...
 
     @abstractmethod
-    def _experts(self, module: str, layout: ExpertLayout) -> tuple[Matrix, Matrix]: ...
+    def _experts(self, module: str, layout: ExpertLayout) -> Sequence[Matrix]: ...
 
     def matrix(
         self, module: str, n: int, k: int, bias: bool = False, transposed: bool = False
     ) -> Matrix:
-        return self._watched(module, self._matrix(module, n, k, bias, transposed))
+        matrix = self._matrix(module, n, k, bias, transposed)
+        weight = self._replacement(f"{module}.weight", (k, n) if transposed else (n, k))
+        if weight is not None:
+            matrix = matrix.with_weight(weight.T if transposed else weight)
+        return self._watched(module, matrix)
 
     def vector(self, name: str, shape: tuple[int, ...], plus_one: bool = False) -> np.ndarray:
         """A small tensor, in float32. With `plus_one`, 1 more than transformers' parameter."""
         values = self._vector(name, shape, plus_one)
+        if (trained := self._replacement(name, shape)) is not None:
+            values = trained.astype(np.float32) + np.float32(plus_one)
         self._digests[name] = _digest(values)
         return values
 
-    def experts(self, module: str, layout: ExpertLayout) -> tuple[Matrix, Matrix]:
-        """Every expert's gate and up, and every expert's down, each stacked along their rows."""
-        up, down = self._experts(module, layout)
-        return self._watched(f"{module}.up", up), self._watched(f"{module}.down", down)
+    def experts(self, module: str, layout: ExpertLayout) -> list[Matrix]:
+        """Every expert's gate and up, and every expert's down, each stacked along their rows. Gates
+        that are stored otherwise than the ups come first, as a matrix of their own."""
+        stacks = enumerate(self._experts(module, layout))
+        return [self._watched(f"{module}.{nth}", each) for nth, each in stacks]
+
+    def low_rank(
+        self, module: str, n: int, k: int, is_table: bool = False
+    ) -> tuple[Matrix, Matrix] | None:
+        """A and B, if the adapter adds B(Ax) to a module's result. A table's A is a table too."""
+        if not self.adapter or (found := self.adapter.factors(module, n, k, is_table)) is None:
+            return None
+        a = Matrix.of_floats(f"{module}.lora_A", found.a.T if is_table else found.a)
+        b = Matrix.of_floats(f"{module}.lora_B", found.b)
+        return self._watched(a.name, a), self._watched(b.name, b)
+
+    def _replacement(self, name: str, shape: tuple[int, ...]) -> np.ndarray | None:
+        return self.adapter.replacement(name, shape) if self.adapter else None
 
     def embedding(self, module: str, n: int, k: int, may_be_tied: bool) -> Matrix:
         return self.matrix(module, n, k)
@@ -80,8 +105,16 @@ class Checkpoint(ABC):
         """The head, and whether it serves as the embedding `tied_to` as well."""
         if tied_to is None:
             return self.matrix(module, n, k, bias), False
-        offsets = self.vector(f"{module}.bias", (n,)) if bias else None
-        return tied_to if offsets is None else tied_to.with_bias(offsets.copy), True
+        head, is_tied = self._tied_head(module, bias, tied_to)
+        if (weight := self._replacement(f"{module}.weight", (n, k))) is not None:
+            return self._watched(module, head.with_weight(weight)), False
+        if self.adapter and self.adapter.unties_embedding:
+            raise ValueError(f"the adapter replaces the embedding, but not the {module} tied to it")
+        return head, is_tied
+
+    def _tied_head(self, module: str, bias: bool, table: Matrix) -> tuple[Matrix, bool]:
+        offsets = self.vector(f"{module}.bias", (table.n,)) if bias else None
+        return table if offsets is None else table.with_bias(offsets.copy), True
 
     def has(self, name: str) -> bool:
         """Whether that tensor or module is stored."""
@@ -92,6 +125,9 @@ class Checkpoint(ABC):
 
     def unused(self) -> Iterable[str]:
         """The stored tensors that nobody has asked for, and that might change the maths."""
+        return [*self._left_over(), *(self.adapter.unused() if self.adapter else ())]
+
+    def _left_over(self) -> Iterable[str]:
         return ()
 
     def fingerprint(self) -> str:
@@ -115,14 +151,3 @@ def _digest(array: np.ndarray) -> str:
     whole = len(data) - len(data) % (8 * _WORDS_IN_A_SUM)
     sums = data[:whole].view(np.uint64).reshape(-1, _WORDS_IN_A_SUM).sum(1)
     return hashlib.sha256(sums.tobytes() + data[whole:].tobytes()).hexdigest()
-
-
-def check_shape(name: str, found: Sequence[int], wanted: Sequence[int]) -> None:
-    if tuple(found) != tuple(wanted):
-        raise ValueError(
-            f"the tensor {name} has shape {list(found)}; the model's sizes call for {list(wanted)}"
-        )
-
-
-def missing(name: str) -> ValueError:
-    return ValueError(f"the tensor {name} is missing")

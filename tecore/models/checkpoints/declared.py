@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from tecore.models.checkpoints.base import Checkpoint, ExpertLayout
-from tecore.models.checkpoints.schemes import Scheme, read_scheme
 from tecore.models.config import quantization_config
 from tecore.models.family import Family
 from tecore.models.matrices import Floats, Matrix, Rows
+from tecore.models.quantization import Scheme, read_scheme
 from tecore.runtime.arrays import NUMPY_DTYPES
 
 _POOL = (1 << 20) - 3  # a prime, so that rows do not repeat

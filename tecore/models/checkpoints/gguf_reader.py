@@ -6,7 +6,6 @@ believes every count. This reader steps over arrays, and decodes one when it is 
 
 from __future__ import annotations
 
-import errno
 import math
 import mmap
 import os
@@ -18,7 +17,8 @@ from typing import Any
 
 import numpy as np
 
-MAGIC = b"GGUF"
+from tecore.models.file_kinds import GGUF, mapped
+
 MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 20
 MAX_ITEMS = 1 << 24  # in one array; the largest vocabularies have half a million merges
@@ -203,17 +203,9 @@ class _Cursor:
 def read_gguf(path: str | os.PathLike[str]) -> GgufFile:
     """Raises ValueError, with the file's name, for anything but a whole GGUF file."""
     name = Path(path).name
+    cursor = _Cursor(mapped(path, GGUF))
     try:
-        with open(path, "rb") as opened:
-            if opened.read(len(MAGIC)) != MAGIC:
-                raise ValueError(f"{name} is cut off, damaged or not a GGUF file")
-            cursor = _Cursor(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ))
-    except OSError as error:
-        if error.errno == errno.ENOMEM:
-            raise MemoryError(f"there is no room to map {name}") from None
-        raise ValueError(f"{name} cannot be read ({error.strerror})") from None
-    try:
-        cursor.skip(len(MAGIC))
+        cursor.skip(len(b"GGUF"))
         _check_version(name, cursor.number("I"))
         tensor_count = cursor.count("tensors", MAX_TENSORS)
         metadata = _read_metadata(cursor, cursor.count("keys", MAX_KEYS))

@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from tecore.models.checkpoints.base import Checkpoint, ExpertLayout
-from tecore.models.checkpoints.safetensors_files import FLOATS, Tensors
-from tecore.models.checkpoints.schemes import Mxfp4, read_scheme
+from tecore.models.checkpoints.safetensors_files import Tensors, is_of_another_part
 from tecore.models.config import quantization_config
 from tecore.models.fields import MAX_COUNT, Fields
-from tecore.models.matrices import Floats, Matrix, Rows, stacked
+from tecore.models.matrices import Floats, Matrix, Rows, by_expert, in_turn, stacked_experts
+from tecore.models.quantization import Fp8Scheme, Mxfp4, read_scheme
 from tecore.models.sources import Source, read_json
+from tecore.models.tensors import FLOATS
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-# Modules beside the text model: towers, what joins them to it, a draft head, and stored angles.
-_OTHER_PARTS = {
-    *("vision_tower", "vision_model", "visual", "audio_tower", "embed_vision", "embed_audio"),
-    *("vision_embedder", "multi_modal_projector", "mtp", "rotary_emb"),
-}
 
 
 class FolderCheckpoint(Checkpoint):
@@ -31,8 +27,8 @@ class FolderCheckpoint(Checkpoint):
         quantization, dtype = quantization_config(config), self.config.dtype
         self._scheme = read_scheme(quantization, dtype)  # refuse before any download
         self._tensors = Tensors(_weight_files(source))
-        if not quantization.values and any(x.endswith(".qweight") for x in self._tensors.unused):
-            self._scheme = read_scheme(_separate_quantization(source), dtype)
+        if not quantization.values:
+            self._scheme = read_scheme(_older_quantization(source, self._tensors.unused), dtype)
         self._present = {each for name in self._tensors.unused for each in _with_parents(name)}
         self._roots = {"lm_head"}  # the first parts of the names that belong to the text model
 
@@ -56,14 +52,14 @@ class FolderCheckpoint(Checkpoint):
         stored, unused = self._stored(name), self._tensors.unused
         unused -= {each for each in unused if f"{each}.".startswith(f"{stored}.")}
 
-    def unused(self) -> Iterable[str]:
+    def _left_over(self) -> Iterable[str]:
         layers = self.config.num_hidden_layers
         drafts = range(layers, layers + self.config.count("num_nextn_predict_layers", MAX_COUNT))
         return [
             name
             for name in self._tensors.unused
             if (name.partition(".")[0] in self._roots or not self.family.is_built_in)
-            and _OTHER_PARTS.isdisjoint(name.split("."))
+            and not is_of_another_part(name)
             and not any(f".layers.{index}." in name for index in drafts)
         ]
 
@@ -76,17 +72,14 @@ class FolderCheckpoint(Checkpoint):
         only_head = tied and self.has("lm_head") and not self.has(module)
         return self.matrix("lm_head" if only_head else module, n, k)
 
-    def head(
-        self, module: str, n: int, k: int, bias: bool, tied_to: Matrix | None
-    ) -> tuple[Matrix, bool]:
-        stored = self._stored(module)
-        if tied_to is None or not any(map(self._tensors.__contains__, _weights_of(stored))):
-            return super().head(module, n, k, bias, tied_to)
+    def _tied_head(self, module: str, bias: bool, table: Matrix) -> tuple[Matrix, bool]:
+        if not any(map(self._tensors.__contains__, _weights_of(self._stored(module)))):
+            return super()._tied_head(module, bias, table)
         # Stored twice. As in transformers, they are one unless they differ.
-        head = self.matrix(module, n, k, bias)
-        same = isinstance(head.form, Floats) and head.form == tied_to.form
-        same = same and self._tensors.same(f"{head.name}.weight", f"{tied_to.name}.weight")
-        return head, same or head.name == tied_to.name
+        head = self.matrix(module, table.n, table.k, bias)
+        same = isinstance(head.form, Floats) and head.form == table.form
+        same = same and self._tensors.same(f"{head.name}.weight", f"{table.name}.weight")
+        return head, same or head.name == table.name
 
     def _matrix(self, module: str, n: int, k: int, bias: bool, transposed: bool) -> Matrix:
         tensors, module = self._tensors, self._stored(module)
@@ -111,44 +104,72 @@ class FolderCheckpoint(Checkpoint):
             )
         return matrix
 
-    def _experts(self, module: str, layout: ExpertLayout) -> tuple[Matrix, Matrix]:
+    def _experts(self, module: str, layout: ExpertLayout) -> Sequence[Matrix]:
         count, inner, hidden = layout.sizes
         *first, last = layout.parts
-        if not self.has(f"{module}.0"):
-            up = "gate_up_proj" if first[1:] else "up_proj"
-            return (
-                self._all_experts(f"{module}.{up}", layout, layout.up_rows, hidden),
-                self._all_experts(f"{module}.down_proj", layout, hidden, inner),
-            )
+        if self.has(f"{module}.0"):
+            ups = [self._each_expert(module, part, layout, inner, hidden) for part in first]
+            downs = self._each_expert(module, last, layout, hidden, inner)
+            return [*_gates_and_ups(ups, layout), stacked_experts(downs, count)]
+        # MLX stacks each part by itself.
+        for holder in module, f"{module.rpartition('.')[0]}.switch_mlp":
+            if self.has(f"{holder}.up_proj.weight") and first[1:]:
+                gate, up = (
+                    self._stacked_module(f"{holder}.{x}_proj", layout, inner, hidden)
+                    for x in ("gate", "up")
+                )
+                down = self._stacked_module(f"{holder}.down_proj", layout, hidden, inner)
+                return [*by_expert(gate, up, count, layout.alternates), down]
+        name = "gate_up_proj" if first[1:] else "up_proj"
+        return [
+            self._all_experts(f"{module}.{name}", layout, layout.up_rows, hidden),
+            self._all_experts(f"{module}.down_proj", layout, hidden, inner),
+        ]
 
-        def each(parts: Iterable[str], n: int, k: int) -> Matrix:
-            modules = (f"{module}.{e}.{part}" for e in range(count) for part in parts)
-            return stacked([self._matrix(name, n, k, layout.bias, False) for name in modules])
+    def _each_expert(
+        self, module: str, part: str, layout: ExpertLayout, n: int, k: int
+    ) -> list[Matrix]:
+        names = (f"{module}.{expert}.{part}" for expert in range(layout.count))
+        return [self._matrix(name, n, k, layout.bias, False) for name in names]
 
-        both = each(first, inner, hidden)
-        if layout.alternates:
-            both = both.reordered(np.arange(both.n).reshape(count, 2, -1).swapaxes(1, 2).ravel())
-        return both, each([last], hidden, inner)
+    def _stacked_module(self, module: str, layout: ExpertLayout, n: int, k: int) -> Matrix:
+        """A module whose every tensor has a first axis of experts."""
+        for kind in "weight", "bias", "scales", "biases":
+            self._tensors.merge_first_axes(f"{self._stored(module)}.{kind}", (layout.count, n))
+        return self._matrix(module, layout.count * n, k, layout.bias, False)
 
     def _all_experts(self, name: str, layout: ExpertLayout, n: int, k: int) -> Matrix:
         """One tensor for them all. MXFP4's is never transposed."""
         tensors, name, count = self._tensors, self._stored(name), layout.count
+        transposed = layout.transposed
+        if transposed is None:
+            transposed = name in tensors and tensors.shape_of(name) != (count, n, k)
 
         def read() -> Rows:
             weight = tensors.read(name)
-            return {
-                "weight": (weight.swapaxes(1, 2) if layout.transposed else weight).reshape(-1, k)
-            }
+            return {"weight": (weight.swapaxes(1, 2) if transposed else weight).reshape(-1, k)}
 
         if isinstance(self._scheme, Mxfp4) and name not in tensors:
             matrix = self._scheme.stacked(tensors, name, count, n, k)
+        elif isinstance(self._scheme, Fp8Scheme) and tensors.type_of(name) == "F8_E4M3":
+            matrix = self._scheme.stacked(tensors, name, (count, n, k), transposed)
         else:
-            shape = (count, k, n) if layout.transposed else (count, n, k)
+            shape = (count, k, n) if transposed else (count, n, k)
             matrix = Matrix(name, count * n, k, Floats(FLOATS[tensors.claim(name, shape)]), read)
         if not layout.bias:
             return matrix
         tensors.claim(f"{name}_bias", (count, n))
         return matrix.with_bias(lambda: tensors.read(f"{name}_bias").ravel())
+
+
+def _gates_and_ups(parts: Sequence[Sequence[Matrix]], layout: ExpertLayout) -> list[Matrix]:
+    """`parts` has each expert's gate, if it has one, and each one's up. They make one matrix,
+    unless an expert's two differ in type or in the order of their columns."""
+    experts = list(zip(*parts, strict=True))
+    if any(each[0].form != each[-1].form for each in experts):
+        return [stacked_experts(part, layout.count) for part in parts]
+    both = stacked_experts([matrix for each in experts for matrix in each], layout.count)
+    return [in_turn(both, layout.count) if layout.alternates else both]
 
 
 def _with_parents(name: str) -> Iterable[str]:
@@ -159,12 +180,17 @@ def _weights_of(module: str) -> Iterable[str]:
     return (f"{module}.{each}" for each in ("weight", "qweight", "weight_packed"))
 
 
-def _separate_quantization(source: Source) -> Fields:
-    """The first GPTQ and AWQ checkpoints keep their settings in a file of their own."""
-    for name, method in ("quantize_config.json", "gptq"), ("quant_config.json", "awq"):
-        if path := source.find(name):
-            return Fields({"quant_method": method} | read_json(path), f"{name}: ")
-    raise ValueError("its weights are quantised, but it has no quantization_config")
+def _older_quantization(source: Source, tensors: Iterable[str]) -> Fields:
+    """The settings of the first GPTQ, AWQ, ModelOpt and MLX checkpoints, which lie elsewhere."""
+    kinds = {name.rpartition(".")[2] for name in tensors}
+    if "qweight" in kinds:
+        for name, method in ("quantize_config.json", "gptq"), ("quant_config.json", "awq"):
+            if path := source.find(name):
+                return Fields({"quant_method": method} | read_json(path), f"{name}: ")
+        raise ValueError("its weights are quantised, but it has no quantization_config")
+    if "weight_scale" in kinds and (path := source.find(name := "hf_quant_config.json")):
+        return Fields({"quant_method": "modelopt"} | read_json(path), f"{name}: ")
+    return Fields(source.config() if "scales" in kinds else {}).section("quantization")
 
 
 def _weight_files(source: Source) -> list[Path]:

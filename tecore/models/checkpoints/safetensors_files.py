@@ -1,69 +1,83 @@
-"""The tensors of one or more safetensors files, under the names of a plain language model."""
+"""The tensors of one or more safetensors files, under the names of a plain language model.
+
+The safetensors package gives NumPy no 8-bit floats, copies each tensor, and panics when memory
+runs out. The format is a JSON header and then the bytes, so they are mapped here.
+"""
 
 from __future__ import annotations
 
+import json
+import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16
 import numpy as np
 
-from tecore.models.checkpoints.base import check_shape, missing
+from tecore.models.file_kinds import SAFETENSORS, mapped
+from tecore.models.tensors import DTYPES, NamedTensors
 
-FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 # Where multimodal models keep the language model, in transformers 4 and 5.
 _NESTED = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 
+# Modules beside the text model: towers, what joins them to it, a draft head, and stored angles.
+_OTHER_PARTS = {
+    *("vision_tower", "vision_model", "visual", "audio_tower", "embed_vision", "embed_audio"),
+    *("vision_embedder", "multi_modal_projector", "mtp", "rotary_emb"),
+}
 
-class Tensors:
+
+def plain_name(stored: str) -> str:
+    return _NESTED.sub("", stored)
+
+
+def is_of_another_part(name: str) -> bool:
+    """Whether a tensor lies outside the text model, which therefore leaves it unread."""
+    return not _OTHER_PARTS.isdisjoint(name.split("."))
+
+
+class Tensors(NamedTensors):
     def __init__(self, paths: Iterable[Path]) -> None:
-        try:
-            from safetensors import SafetensorError, safe_open
-        except ImportError:
-            raise ImportError('reading safetensors needs `pip install "tecore[models]"`') from None
-        self._places: dict[str, tuple[Any, str]] = {}
+        arrays: dict[str, np.ndarray] = {}
         for path in paths:
-            try:
-                file = safe_open(path, framework="numpy")
-            except (SafetensorError, OSError) as error:
-                raise ValueError(
-                    f"{path.name} is cut off, damaged or unreadable: {error}"
-                ) from None
-            for stored in file.keys():  # noqa: SIM118 - not a dict
-                if (name := _NESTED.sub("", stored)) in self._places:
+            for stored, array in read_safetensors(path).items():
+                if (name := plain_name(stored)) in arrays:
                     raise ValueError(f"the tensor {stored} is stored twice, again in {path.name}")
-                self._places[name] = file, stored
-        self.unused = set(self._places)
+                arrays[name] = array
+        super().__init__(arrays)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._places
 
-    def claim(
-        self, name: str, shape: tuple[int, ...] | None, types: Collection[str] = tuple(FLOATS)
-    ) -> str:
-        """Check a tensor, without reading it, and return its type."""
-        if name not in self:
-            raise missing(name)
-        file, stored = self._places[name]
-        header = file.get_slice(stored)
-        if (found := header.get_dtype()) not in types:
-            raise ValueError(f"the tensor {name} has type {found}; wanted {' or '.join(types)}")
-        if shape is not None:
-            check_shape(name, header.get_shape(), shape)
-        self.unused.discard(name)
-        return found
+def read_safetensors(path: Path) -> dict[str, np.ndarray]:
+    """Read-only arrays that are mapped from the file."""
+    file = np.frombuffer(mapped(path, SAFETENSORS), np.uint8)
+    try:
+        return _arrays(file)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        reason = error if type(error) is ValueError else "its header is not valid"
+        raise ValueError(f"{path.name} is cut off or damaged: {reason}") from None
 
-    def read(self, name: str) -> np.ndarray:
-        file, stored = self._places[name]
-        return file.get_tensor(stored)
 
-    def same(self, first: str, second: str, rows: int = 1024) -> bool:
-        """Whether two matrices of one shape and type are equal, reading a few rows at a time."""
-        a, b = (
-            file.get_slice(name) for file, name in map(self._places.__getitem__, (first, second))
-        )
-        n = a.get_shape()[0]
-        parts = (slice(start, min(start + rows, n)) for start in range(0, n, rows))
-        return all(a[part].tobytes() == b[part].tobytes() for part in parts)
+def _arrays(file: np.ndarray) -> dict[str, np.ndarray]:
+    header_bytes = int.from_bytes(file[:8], "little")
+    if header_bytes > min(MAX_HEADER_BYTES, len(file) - 8):
+        raise ValueError(f"its header claims {header_bytes:,} bytes")
+    entries = json.loads(file[8 : 8 + header_bytes].tobytes())
+    entries.pop("__metadata__", None)
+    data, arrays, position = file[8 + header_bytes :], {}, 0
+    for name, entry in sorted(entries.items(), key=lambda pair: pair[1]["data_offsets"]):
+        (start, stop), shape = entry["data_offsets"], entry["shape"]
+        if start != position or not start <= stop <= len(data):
+            raise ValueError(f"the tensor {name} lies outside its place in the file")
+        position = stop
+        dtype = DTYPES.get(entry["dtype"])
+        if dtype is None:  # of no use, but a model need not use every tensor
+            arrays[name] = np.empty(0, [(entry["dtype"], "u1")])
+            continue
+        sized = all(type(size) is int and size >= 0 for size in shape)
+        if not sized or math.prod(shape) * dtype.itemsize != stop - start:
+            raise ValueError(f"the shape of the tensor {name} does not fit its bytes")
+        arrays[name] = data[start:stop].view(dtype).reshape(shape)
+    if position != len(data):
+        raise ValueError(f"{len(data) - position:,} bytes follow its last tensor")
+    return arrays

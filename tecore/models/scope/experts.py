@@ -56,14 +56,14 @@ class ExpertCalls(ModuleCalls):
         *,
         activation: str | None = None,
         bias: bool = False,
-        transposed: bool = False,
+        transposed: bool | None = False,
         parts: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
     ) -> Symbol:
         """The weighted sum of the chosen experts, each an MLP of `width`.
 
         They are stored as modules name.0, name.1 and so on, each with those `parts`; or stacked, as
         name.gate_up_proj (with no gate, name.up_proj) and name.down_proj, which are
-        [experts, out, in] unless `transposed`.
+        [experts, out, in] unless `transposed`. With None, each tensor's shape decides.
         """
         if not isinstance(choice, Choice):
             raise TypeError(f"choice is of type {type(choice).__name__}; wanted what `route` gives")
@@ -78,8 +78,8 @@ class ExpertCalls(ModuleCalls):
         sizes = choice.experts, whole_number(width, "width"), hidden
         layout = ExpertLayout(*sizes, tuple(parts), act == "swigluoai", bool(bias), transposed)
         stacks = self._checkpoint.experts(self._name(name), layout)
-        up, down = (each.quantized(self._trace.quantize) for each in stacks)
+        matrices = [each.quantized(self._trace.quantize) for each in stacks]
         inputs = {"x": x.value, "weights": choice.weights.value, "ids": choice.ids}
         outputs = Buffer(hidden), Buffer(chosen * layout.up_rows), Buffer(chosen * hidden)
-        mixture = Mixture(self._name(name), up, down, choice.experts, chosen, act)
+        mixture = Mixture(self._name(name), matrices, choice.experts, chosen, act)
         return self._add(ExpertSum(inputs, outputs, mixture))
