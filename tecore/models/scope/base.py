@@ -85,7 +85,12 @@ class ModuleCalls:
         node = Embedding({}, (Buffer(sizes[1]),), self._at_an_end(matrix, name), by_position)
         if is_first:
             self._trace.memo["embedding"] = node, matrix
-        return self._add(node)
+        row = self._add(node)
+        if factors := self._checkpoint.low_rank(self._name(name), *sizes[::-1], is_table=True):
+            a, b = (Projection([each], [f"{name}.lora"]) for each in factors)
+            narrow = self._add(Embedding({}, (Buffer(a.shape[1]),), a, by_position))
+            return row + self._product(b, narrow)
+        return row
 
     def _at_an_end(self, matrix: Matrix, name: str) -> Projection:
         return Projection([matrix.quantized(for_head(self._trace.quantize))], [name])
@@ -115,7 +120,16 @@ class ModuleCalls:
         sizes = shape_of(shape, "the shape")
         n, k = math.prod(sizes), symbolic(x).value.width
         matrix = self._checkpoint.matrix(self._name(name), n, k, bool(bias), transposed)
-        return self._product(Projection([matrix.quantized(self._trace.quantize)], [name]), x, sizes)
+        y = self._product(Projection([matrix.quantized(self._trace.quantize)], [name]), x, sizes)
+        return self._adapted(name, x, y)
+
+    def _adapted(self, name: str, x: Symbol, y: Symbol) -> Symbol:
+        """y + B(Ax), if an adapter has those factors for the module that made y from x."""
+        factors = self._checkpoint.low_rank(self._name(name), y.value.width, x.value.width)
+        if factors is None:
+            return y
+        a, b = (Projection([each], [f"{name}.lora"]) for each in factors)
+        return y + self._product(b, self._product(a, x))
 
     def _product(self, projection: Projection, x: Symbol, shape: Shape | None = None) -> Symbol:
         return self._add(Product({"x": x.value}, (Buffer(projection.shape[0]),), projection), shape)
@@ -134,7 +148,7 @@ class ModuleCalls:
             embedding.projection = projection
         logits = self._product(projection, x)
         trace.head = trace.nodes[-1]
-        return logits
+        return self._adapted(name, x, logits)
 
     def rms_norm(
         self,

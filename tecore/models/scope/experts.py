@@ -32,7 +32,7 @@ class ExpertCalls(ModuleCalls):
         """A linear layer that `quantize` leaves alone: its errors change which experts run."""
         sizes = whole_number(count, "the count of experts", MAX_EXPERTS), symbolic(x).value.width
         matrix = self._checkpoint.matrix(self._name(name), *sizes, bool(bias))
-        return self._product(Projection([matrix], ["router"]), x)
+        return self._adapted(name, x, self._product(Projection([matrix], ["router"]), x))
 
     def route(self, logits: Symbol, chosen: int, **settings: Any) -> Choice:
         """The `chosen` best experts. `settings` are the keywords of `tecore.route`."""
