@@ -102,6 +102,7 @@ class Decoder:
     def _start(self, trace: Trace, options: Options, store: Store, progress: bool = False) -> None:
         self._network, self._store = Network(trace), store
         options = _as_loaded(self._network, options)
+        self._is_deterministic = options.deterministic
         self._steps: dict[bool, Step] = {}  # by whether it ends in the hidden states
         specs = [*self._network.specs(options, hidden=False), sampling.SAMPLE]
         with dispatch.compiling(specs, progress):

@@ -31,6 +31,13 @@ _PATIENCE = 128  # tokens, after which a draft model that seemed too slow is tim
 _shadows: weakref.WeakKeyDictionary[Sequence, Sequence] = weakref.WeakKeyDictionary()
 
 
+def costs_of(decoder: Decoder, is_timed: bool) -> StepCosts:
+    """Without a clock, a step costs the bytes of weights that it reads."""
+    if is_timed:
+        return StepCosts()
+    return StepCosts(sum(each.nbytes * each.share for each in decoder._network.multiplied()))
+
+
 class _Plan:
     """Guesses in the making, and how many of them are best sent."""
 
@@ -68,7 +75,10 @@ class _Plan:
 class DraftModel:
     """A smaller model. It draws with the model's own random numbers, so the two often agree."""
 
-    def __init__(self, decoder: Decoder, vocabulary: int, sampler: Sampler, of: Sequence) -> None:
+    def __init__(
+        self, decoder: Decoder, vocabulary: int, sampler: Sampler, of: Sequence, is_timed: bool
+    ) -> None:
+        """It drafts for the sequence `of`, whose model has that `vocabulary`."""
         self._decoder, self._vocabulary, self._sampler = decoder, vocabulary, sampler
         if of not in _shadows or _shadows[of]._store is not decoder._store:
             _shadows[of] = decoder.sequence()
@@ -76,7 +86,8 @@ class DraftModel:
         self._agreed = 0  # the sequence holds that many of the text's tokens, and then `_read`
         self._read: list[int] = []
         self._unjudged: list[tuple[int, int]] = []  # guesses with their kinds
-        self._costs, self._idle = StepCosts(), 0
+        self._is_timed, self._idle = is_timed, 0
+        self._costs = costs_of(decoder, is_timed)
         self._by_kind, self._overall = HitRates(_MODEL_PRIORS), HitRates([_MODEL_PRIOR])
 
     @property
@@ -94,7 +105,7 @@ class DraftModel:
             self._overall.fade(0)
             self._idle += 1
             if self._idle == _PATIENCE:
-                self._costs = StepCosts()
+                self._costs = costs_of(self._decoder, self._is_timed)
             return
         self._idle = 0
         guess, kind = self._unjudged.pop(0)
@@ -104,7 +115,7 @@ class DraftModel:
             self._unjudged = []
 
     def fill(self, plan: _Plan, text: array[int], limit: int, unit: float) -> None:
-        """`unit` is the seconds of a step of the model."""
+        """`unit` is the cost of a step of the model."""
         guessed = text[:]
         self._unjudged = []
         while len(plan) < limit and plan.gains_from(self.hit_rate, self._costs.unit / unit):
@@ -141,8 +152,8 @@ class DraftModel:
 class Drafter:
     """Takes its guesses from the text so far, or from a draft model where that is surer."""
 
-    def __init__(self, text: array[int], model: DraftModel | None) -> None:
-        self.costs = StepCosts()
+    def __init__(self, text: array[int], costs: StepCosts, model: DraftModel | None = None) -> None:
+        self.costs = costs
         self._lookup, self._model = Lookup(text), model
         self._hit_rates = HitRates(_LOOKUP_PRIORS)
         if model:

@@ -37,11 +37,13 @@ class StepCosts:
     """What a step of some rows costs, in steps of one row.
 
     A row costs the median of what it did in the three steps nearest in size. So costs may rise in
-    stairs, and one step that a busy machine slowed is not believed.
+    stairs, and one step that a busy machine slowed is not believed. Given a `fixed_unit`, the
+    clock is ignored.
     """
 
-    def __init__(self) -> None:
-        self.unit = 0.0  # the seconds of a step of one row, once there have been two
+    def __init__(self, fixed_unit: float = 0.0) -> None:
+        self.unit = fixed_unit  # or the seconds of a step of one row, once there have been two
+        self._is_fixed = bool(fixed_unit)
         self._singles: deque[float] = deque(maxlen=5)
         self._row_costs: dict[int, deque[float]] = {}  # by the step's rows
         self._costs: dict[int, float] = {}
@@ -56,6 +58,8 @@ class StepCosts:
         return self._costs[rows]
 
     def record(self, rows: int, seconds: float) -> None:
+        if self._is_fixed:
+            return
         self._steps += 1
         if self._steps % _STALE == 0:
             self._row_costs, self._costs = {}, {}

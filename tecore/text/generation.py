@@ -14,7 +14,7 @@ from tecore.api.paged import integer
 from tecore.catalog.sampling import NO_TOKEN
 from tecore.models.config import MAX_LENGTH
 from tecore.models.states.protocol import CacheFullError
-from tecore.text.drafts import Drafter, DraftModel
+from tecore.text.drafts import Drafter, DraftModel, costs_of
 from tecore.text.prefixes import keep_prefix, own_sequence, restoring
 from tecore.text.sampler import Sampler
 from tecore.text.token_ids import token_ids
@@ -68,7 +68,9 @@ def generate(
     elif not isinstance(draft, bool | None):
         raise TypeError(f"draft must be a Decoder, True or False, not {type(draft).__name__}")
     end = len(text) + (MAX_LENGTH if max_tokens is None else max_tokens)
-    return _Generation(decoder, sequence, text, sampler, end).tokens(stop, draft or False)
+    # A step's size changes its rounding, so a seed repeats a text only if the clock has no say.
+    is_timed = seed is None or decoder._is_deterministic
+    return _Generation(decoder, sequence, text, sampler, end, is_timed).tokens(stop, draft or False)
 
 
 @dataclass
@@ -81,6 +83,7 @@ class _Generation:
     text: array[int]  # the prompt, and what has been yielded
     sampler: Sampler
     end: int  # the text's greatest length
+    is_timed: bool  # whether drafts go by the steps' measured costs
 
     def tokens(self, stop: Container[int], draft: Decoder | bool) -> Iterator[int]:
         sequence, text = self.sequence, self.text
@@ -114,10 +117,11 @@ class _Generation:
                 logits = self._step(guesses, drafter)
 
     def _drafter(self, draft: Decoder | bool) -> Drafter | None:
+        costs, vocabulary = costs_of(self.decoder, self.is_timed), self.decoder.vocab_size
         if isinstance(draft, bool):
-            return Drafter(self.text, None) if draft else None
-        model = DraftModel(draft, self.decoder.vocab_size, self.sampler, self.sequence)
-        return Drafter(self.text, model)
+            return Drafter(self.text, costs) if draft else None
+        model = DraftModel(draft, vocabulary, self.sampler, self.sequence, self.is_timed)
+        return Drafter(self.text, costs, model)
 
     def _drawn(self, logits: np.ndarray) -> int:
         if (token := self.sampler.draw(logits, self.text)) == NO_TOKEN:

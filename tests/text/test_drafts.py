@@ -6,6 +6,7 @@ from array import array
 import pytest
 
 from tecore.text.drafts import MAX_GUESSES, Drafter
+from tecore.text.estimates import StepCosts
 from tecore.text.lookup import Lookup
 
 
@@ -26,7 +27,7 @@ def test_a_copy_resumes_after_an_edit():
 def speed(prompt, reply, seconds_of):
     """Over that of plain decoding."""
     text, total = array("i", prompt), 0.0
-    drafter, rest = Drafter(text, None), list(reply)
+    drafter, rest = Drafter(text, StepCosts()), list(reply)
     steps = itertools.count()
     while rest:
         guesses = drafter.guess(text, len(rest) - 1)

@@ -2,6 +2,8 @@
 
 import itertools
 import tracemalloc
+import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -45,17 +47,21 @@ def _free_rows(monkeypatch):
     monkeypatch.setattr("tecore.text.drafts._Plan.gains_from", lambda plan, *_: len(plan) < 3)
 
 
+class Spy:
+    """Notes how many tokens each step of a decoder computes."""
+
+    def __init__(self, run):
+        self.run, self.rows = run, []
+
+    def __call__(self, pieces, *rest):
+        self.rows.append(sum(each.stop - each.start for each in pieces))
+        return self.run(pieces, *rest)
+
+
 @pytest.fixture
 def steps(decoder, monkeypatch):
-    """How many tokens each step of `decoder` computes."""
-    counts, run = [], decoder._run
-
-    def counted(pieces, *rest):
-        counts.append(sum(each.stop - each.start for each in pieces))
-        return run(pieces, *rest)
-
-    monkeypatch.setattr(decoder, "_run", counted)
-    return counts
+    monkeypatch.setattr(decoder, "_run", spied := Spy(decoder._run))
+    return spied.rows
 
 
 def logits_after(decoder, tokens):
@@ -86,6 +92,35 @@ def test_a_seed_gives_the_same_tokens_with_any_drafts(decoder, draft):
     assert run(seed=1, stop=(), draft=draft) == run(seed=1, stop=(), draft=False)
     assert run(seed=1) != run(seed=-(2**70))
     assert run() != run()
+
+
+def test_with_a_seed_the_clock_does_not_decide_the_steps(decoder, draft, monkeypatch, rng):
+    monkeypatch.undo()
+    monkeypatch.setattr(decoder, "_run", spied := Spy(decoder._run))
+    clock = types.SimpleNamespace(perf_counter=itertools.accumulate(rng.random(9999)).__next__)
+    for module in "generation", "drafts":
+        monkeypatch.setattr(f"tecore.text.{module}.time", clock)
+
+    def steps_of(seed):
+        spied.rows.clear()
+        list(decoder.generate(PROMPT, 150, temperature=0, seed=seed, stop=(), draft=draft))
+        return list(spied.rows)
+
+    assert steps_of(1) == steps_of(1) != steps_of(None)
+    assert max(steps_of(1)[1:]) > 1
+
+
+@pytest.mark.parametrize("name", ["lfm2", "qwen3_5"])
+def test_a_hybrid_takes_wrong_drafts_back(name, monkeypatch):
+    file = Path(__file__).parents[1] / "recurrent" / "data" / f"{name}.gguf"
+    decoder, twin = (open_model(file, deterministic=True) for _ in range(2))
+    options = {"temperature": 0.3, "top_k": 2, "seed": 0, "stop": ()}
+    expected = list(decoder.generate([5, 80, 17], 150, draft=False, **options))
+    monkeypatch.setattr(decoder, "_run", spied := Spy(decoder._run))
+    for draft in True, twin:
+        spied.rows.clear()
+        assert list(decoder.generate([5, 80, 17], 150, draft=draft, **options)) == expected
+        assert 1 < max(spied.rows[1:]) <= 16
 
 
 def test_drafted_texts_have_the_models_distribution(decoder, draft, steps):
@@ -151,16 +186,7 @@ def test_only_what_follows_the_common_prefix_is_computed(decoder, smaller, steps
     for computed in 3, 1:
         steps.clear()
         assert list(decoder.generate(other, 1, sequence=sequence, **options)) == expected
-        assert (steps, spied.rows, sequence.tokens) == ([computed], computed, other + expected)
-
-
-class Spy:
-    def __init__(self, run):
-        self.run, self.rows = run, 0
-
-    def __call__(self, pieces, *rest):
-        self.rows = pieces[0].stop - pieces[0].start
-        return self.run(pieces, *rest)
+        assert (steps, spied.rows[-1], sequence.tokens) == ([computed], computed, other + expected)
 
 
 def test_it_ends_before_a_stop_token_which_is_by_default_the_models(decoder, tmp_path, monkeypatch):
