@@ -9,7 +9,8 @@ from types import ModuleType
 from tecore import bfmmla, ops
 from tecore._version import __version__
 from tecore.api.dispatch import kernels, load
-from tecore.api.experts import Experts, route
+from tecore.api.experts import Experts
+from tecore.api.fp8 import Fp8Linear
 from tecore.api.functional import (
     Quantized,
     dynamic_scaled_int8_quant,
@@ -25,6 +26,7 @@ from tecore.api.grouped import GroupedLinear
 from tecore.api.kv_cache import AttentionPlan, KVCache, attention
 from tecore.api.layers import Linear, QuantLinear
 from tecore.api.recurrent import causal_conv, gated_delta_rule, mamba2_scan
+from tecore.api.routing import route
 from tecore.api.rowwise import (
     RowwiseOp,
     gelu,
@@ -60,6 +62,7 @@ __all__ = [
     "CompileError",
     "Decoder",
     "Experts",
+    "Fp8Linear",
     "Gguf",
     "GroupedLinear",
     "KVCache",

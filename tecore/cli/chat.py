@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--repetition-penalty", type=float, metavar="R")
     add("--seed", type=int, metavar="N")
     add("--draft", metavar="SOURCE", help="a smaller model with the same tokenizer")
+    add("--adapter", metavar="SOURCE", help="a LoRA adapter, from PEFT or GGUF")
     add("--quantize", choices=QUANTIZE, help="for a model that is stored as floats")
     add("--threads", type=options.threads, metavar="N")
     add("--kernels", type=options.path, metavar="FILE", help="load this library first")
@@ -68,7 +69,7 @@ class _Conversation:
             if args.system:
                 raise ValueError(f"{args.source} has no chat template, so it takes no --system")
             say("tecore: this model has no chat template, so it continues each text by itself")
-        self._decoder = tecore.Decoder(args.source, args.quantize)
+        self._decoder = tecore.Decoder(args.source, args.quantize, adapter=args.adapter)
         self._sequence = self._decoder.sequence()
         self._messages = [{"role": "system", "content": args.system}] if args.system else []
         self._options: dict[str, Any] = {name: getattr(args, name) for name in _SAMPLING}

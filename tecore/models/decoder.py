@@ -58,7 +58,7 @@ class Decoder:
     `quantize` is "int4", "int8-grouped" or "int8", for a model that is stored as floats. Keys and
     values are kept as `kv_dtype`, and all sequences together hold at most `max_cache_bytes`. With
     `deterministic`, a sequence's logits have the same bits in any batch and on any number of
-    threads.
+    threads. `adapter` is a LoRA adapter: a PEFT folder, a GGUF file or a Hugging Face name.
     """
 
     _source: Source | None = None
@@ -72,6 +72,7 @@ class Decoder:
         deterministic: bool = False,
         progress: bool = True,
         max_cache_bytes: int | None = None,
+        adapter: str | os.PathLike[str] | None = None,
     ) -> None:
         check_quantize(quantize)
         options = options_of(kv_dtype, deterministic)
@@ -82,7 +83,7 @@ class Decoder:
         is_local = located.main and not located.repository
         self._source = replace(located, main=os.path.abspath(located.main)) if is_local else located
         with naming(located):
-            trace = trace_model(open_checkpoint(located), quantize)
+            trace = trace_model(open_checkpoint(located, adapter), quantize)
             self._start(trace, options, Store(max_cache_bytes), progress)
 
     @classmethod
