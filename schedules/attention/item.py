@@ -135,9 +135,10 @@ class ItemSchedule:
                 keys.hide_unused(self._low - base * GROUP, item.request.keys - base * GROUP)
                 self._stage(stages, ir.let(tirx.all(is_decode, more)))
             staged = stages.get()
-            # In registers, QK fetches V and PV the next K. With many rows, or on AMX, both of
-            # the next tile's are fetched.
-            own_values = ir.let(tirx.all(is_decode, tirx.Not(staged)))
+            # In registers, QK fetches V and PV the next K. With many rows, on AMX, or where the
+            # tile has been laid out already, only the next tile is fetched.
+            in_place = not keys.pages.rows.latent
+            own_values = ir.let(tirx.all(is_decode, tirx.Not(staged), in_place))
             lead = ir.let(ir.select(own_values, 0, count))
             for_qk = Fetching(lead, tiles, ir.let(tirx.any(own_values, more)))
             with self.strips.each(item.rows, tiles) as (turn, top, height):

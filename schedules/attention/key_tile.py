@@ -34,6 +34,13 @@ class Groups(NamedTuple):
     count: Expr
 
 
+class Upcoming(NamedTuple):
+    """Where the groups lie that a product fetches, and how much there is to fetch of each."""
+
+    table: Pointer
+    group_bytes: int
+
+
 class KeyTile:
     """Its groups are numbered from 0. Products may run `slack` keys past the last.
 
@@ -69,6 +76,11 @@ class KeyTile:
         self._memory = memory
         self.key_table, self.value_table = memory["key_table"], memory["value_table"]
         self.value_fetch_table = memory["value_fetch_table"]
+        # A latent cache's rows are all listed as values.
+        rows, item_bytes = self.pages.rows, ir.ITEM_BYTES[self.pages.rows.format.storage]
+        lengths = (0, rows.lengths[0]) if rows.latent else (rows.key_dim, rows.value_dim)
+        self.upcoming_keys = Upcoming(self.key_table, GROUP * lengths[0] * item_bytes)
+        self.upcoming_values = Upcoming(self.value_fetch_table, GROUP * lengths[1] * item_bytes)
         self.key_scales, self.value_scales = memory["key_scales"], memory["value_scales"]
         if self.pages.format.own_scales:  # what lay there may be denormal, which is slow
             self.key_scales.clear(self._most_keys + self._slack)

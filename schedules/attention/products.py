@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import gcd
+from typing import NamedTuple
 
 from tecore import ir
 from tecore.formats.kv import GROUP
@@ -15,7 +16,7 @@ from tecore.ir import Expr, Pointer
 from tecore.schedules.attention import levels
 from tecore.schedules.attention.encoding import Through, convert_row
 from tecore.schedules.attention.item_rows import ItemRows
-from tecore.schedules.attention.key_tile import KeyTile
+from tecore.schedules.attention.key_tile import KeyTile, Upcoming
 from tecore.schedules.attention.paging import Pages
 from tecore.schedules.context import Context
 from tecore.schedules.gemm.packing import PackedRow
@@ -24,6 +25,7 @@ from tecore.schedules.gemm.tile_shapes import TileRows, TileShape
 
 STAGED_TILES = 3  # with this many strips, converting the keys once costs less than in each
 _DIGIT_BITS = 7
+_STREAMS = 2  # at least; the hardware's own prefetcher gets less from memory with one
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +76,16 @@ class Fetching:
     active: Expr
 
 
+class _Work(NamedTuple):
+    """What a strip's product has done, and what its next tile does, in channels of a group."""
+
+    done: Expr
+    size: int
+
+
 class _Product:
+    head_dim: int
+
     def __init__(self, context: Context, pages: Pages, kernel: MicroKernel, columns: int) -> None:
         self.context, self.pages, self.instruction = context, pages, kernel.instruction
         self._tile_rows = functools.partial(TileRows, kernel, context.knob("tile_rows"), columns)
@@ -98,14 +109,22 @@ class _Product:
         return gcd(steps, self.context.knob("unroll"))
 
     def _prefetch(
-        self, strip: Strip, fetching: Fetching, addresses: list[Expr], columns: int, steps: int
+        self, strip: Strip, fetching: Fetching, upcoming: Upcoming, work: _Work, steps: int
     ) -> Prefetch | None:
-        level = self.context.knob("prefetch_level")
-        step_bytes = columns * self.instruction.depth * self.pages.item_bytes
+        """As large a part of the strip's upcoming groups as `work` is of its product. They are cut
+        into a few streams, and each is fetched in the order of memory."""
+        if not (level := self.context.knob("prefetch_level")) or not upcoming.group_bytes:
+            return None
+        dim, streams = self.head_dim, max(_STREAMS, work.size // self.head_dim)
+        step_bytes = ir.ceil_div(work.size * upcoming.group_bytes, dim * streams * steps)
         stride, offset = Prefetch.share(strip.turn, fetching.sharers, steps * step_bytes)
-        shared = [ir.let(address + offset) for address in addresses]
+        addresses = []
+        for stream in range(streams):
+            at = ir.let((stream * (strip.last - strip.first) * dim + work.done) // streams)
+            group = upcoming.table[strip.first + fetching.lead + at // dim]
+            addresses.append(ir.let(group + at % dim * upcoming.group_bytes // dim + offset))
         stride = ir.let(ir.select(fetching.active, stride, 0))
-        return Prefetch(shared, step_bytes, stride, 4 - level) if level else None
+        return Prefetch(addresses, step_bytes, stride, 4 - level)
 
 
 class Scores(_Product):
@@ -188,7 +207,7 @@ class Scores(_Product):
         m, n, k, panel = instruction.rows, instruction.columns, instruction.depth, pages.key_panel
         steps, first_key = self.head_dim // k, ir.let(strip.first * GROUP + left)
         convert = pages.operand if keys.converts_keys and not staged else None
-        columns, fetched = [], []
+        columns = []
         for column in range(0, shape.columns, panel):
             group = ir.let((first_key + column) // GROUP)
             within = pages.key_group((first_key + column) % GROUP * (panel < GROUP))
@@ -197,8 +216,7 @@ class Scores(_Product):
             columns += [
                 Columns(start + j * k, panel * k, None, convert) for j in range(0, panel, n)
             ]
-            ahead = keys.value_fetch_table[group + fetching.lead]
-            fetched.append(ahead + within * pages.item_bytes)
+        work = _Work(left * self.head_dim // GROUP, shape.columns * self.head_dim // GROUP)
         tile = Tile(instruction, *shape)
         tile.clear()
         with ir.loop(ir.opaque(self._digits) if self._digits > 1 else 1) as digit:
@@ -214,7 +232,7 @@ class Scores(_Product):
                 columns,
                 steps,
                 self._unroll(steps, convert is not None),
-                self._prefetch(strip, fetching, fetched, panel, steps),
+                self._prefetch(strip, fetching, keys.upcoming_values, work, steps),
             )
         at = rows_of(memory.scores + left, memory.score_stride)
         if pages.format.own_scales:
@@ -271,13 +289,13 @@ class Values(_Product):
                     start = values + (first * span + (dim - first) * k)
                     columns.append(Columns(start, width * k, width if width < n else None, convert))
                 of_group = memory.weights + (group - strip.first) * (GROUP * m)
-                ahead = keys.key_table[group + fetching.lead] + left * (GROUP * pages.item_bytes)
+                done = left * (strip.last - strip.first) + (group - strip.first) * dims
                 tile.accumulate(
                     [of_group + row * stride for row in range(0, rows, m)],
                     columns,
                     steps,
                     self._unroll(steps, convert is not None),
-                    self._prefetch(strip, fetching, [ahead], dims, steps),
+                    self._prefetch(strip, fetching, keys.upcoming_keys, _Work(done, dims), steps),
                 )
             tile.store(at)
 
