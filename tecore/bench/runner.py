@@ -88,7 +88,7 @@ def _working_calls(
 ) -> tuple[list[Call], Outcome]:
     """The peer's calls that give the right answer, and what to report if there are none."""
     working, otherwise = [], Outcome("absent")
-    for setup in () if case.spec.variant else peer.ways.get(case.spec.op, ()):
+    for setup in peer.ways.get(case.peer_op, ()):
         try:
             call = setup(Work(case, case.sample().arguments, copies))
             # Zero points, which come third, are too near zero for a relative error.

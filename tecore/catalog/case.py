@@ -61,6 +61,11 @@ class Case:
         return " ".join(filter(None, [self.spec.op, *dict(self.spec.variant).values(), self.label]))
 
     @property
+    def peer_op(self) -> str:
+        """What other libraries' kernels for the same work are listed under, if there can be any."""
+        return "" if self.spec.variant else self.spec.op
+
+    @property
     def sizes(self) -> dict[str, int]:
         given = {**dict(self.spec.sizes), **self.settings}
         return {name: given[name] for name in LIMITS if name in given}
