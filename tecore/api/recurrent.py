@@ -18,23 +18,15 @@ from tecore.runtime import arrays
 from tecore.runtime.arrays import Array
 
 
-def conv_spec(dtype: str, width: int, gated: bool) -> Spec:
-    check_width(width)
-    return Spec.of("causal_conv", dtype, width=width).varied(gates="gated" if gated else "")
-
-
-def recurrence_spec(op: str, dtype: str, key_dim: int, value_dim: int) -> Spec:
-    check_dims(key_dim, value_dim)
-    return Spec.of(op, dtype, key_dim=key_dim, value_dim=value_dim)
-
-
 def _float_dtype(rows: Array, name: str) -> str:
     return arrays.float_dtype(arrays.dtype_of(rows, name), name)
 
 
 def _recurrence(op: str, key: Array, value: Array) -> Callable[..., None]:
-    dims = arrays.shape_of(key, "key")[-1], arrays.shape_of(value, "value")[-1]
-    return dispatch.kernel(recurrence_spec(op, _float_dtype(value, "value"), *dims)).caller()
+    key_dim, value_dim = arrays.shape_of(key, "key")[-1], arrays.shape_of(value, "value")[-1]
+    check_dims(key_dim, value_dim)
+    spec = Spec.of(op, _float_dtype(value, "value"), key_dim=key_dim, value_dim=value_dim)
+    return dispatch.kernel(spec).caller()
 
 
 def causal_conv(
@@ -56,8 +48,10 @@ def causal_conv(
     With both gates, it convolves `before` * x, and multiplies the result by `after`.
     """
     gates = () if before is None and after is None else (before, after)
-    spec = conv_spec(_float_dtype(x, "x"), arrays.shape_of(weight, "weight")[0], bool(gates))
-    kernel = dispatch.kernel(spec).caller()
+    width = arrays.shape_of(weight, "weight")[0]
+    check_width(width)
+    spec = Spec.of("causal_conv", _float_dtype(x, "x"), width=width)
+    kernel = dispatch.kernel(spec.varied(gates="gated" if gates else "")).caller()
     kernel(out, x, *gates, weight, bias, silu, states, journals, starts, slots)
 
 

@@ -13,7 +13,7 @@ from tecore.catalog.spec import Spec
 from tecore.models import ModelShape, read_model
 
 _ANY_MODEL = read_model("smollm2-135m")
-GROUPS = sorted({op.group for op in offered() if list(op.in_model(_ANY_MODEL))})
+GROUPS = sorted({"recurrent", *(op.group for op in offered() if list(op.in_model(_ANY_MODEL)))})
 
 
 def cold_bytes() -> int:

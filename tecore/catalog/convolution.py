@@ -23,6 +23,7 @@ from tecore.catalog.slots import (
     each_request,
     sample_requests,
     sample_table,
+    uses,
 )
 from tecore.catalog.spec import Spec
 from tecore.reference import recurrent as reference
@@ -104,5 +105,6 @@ OPS = [
         sample=_sample,
         checks=[{"tokens": 1, "hidden": 77}, {"tokens": 103, "hidden": 1500, "requests": MIXED}],
         group="recurrent",
+        in_model=partial(uses, "causal_conv"),
     )
 ]

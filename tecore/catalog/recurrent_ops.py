@@ -18,6 +18,7 @@ from tecore.catalog.slots import (
     each_request,
     sample_requests,
     sample_table,
+    uses,
 )
 from tecore.catalog.spec import MAX_HEAD_DIM, Spec
 from tecore.reference import recurrent as reference
@@ -189,25 +190,23 @@ def _sizes(spec: Spec, layout: Any, lengths: Any) -> dict[str, Any]:
     return {"journals": lengths["journal_slots"] * sum(parts)}
 
 
-_recurrence = partial(
-    Op,
-    space="recurrent.products:SPACE",
-    arithmetic="float32",
-    room=_sizes,
-    sample=_sample,
-    checks=[
-        {"tokens": 2, "value_heads": 2, "key_heads": 2, "requests": [Tokens(1, 0, 1)] * 2},
-        {"tokens": 103, "value_heads": 6, "key_heads": 2, "requests": MIXED, "whole": True},
-    ],
-    group="recurrent",
-)
-OPS = [
-    _recurrence(
-        "gated_delta_rule",
-        "recurrent.rules:gated_delta_rule",
-        sizes={"key_dim": 128, "value_dim": 128},
-    ),
-    _recurrence(
-        "mamba2_scan", "recurrent.rules:mamba2_scan", sizes={"key_dim": 128, "value_dim": 64}
-    ),
-]
+def _recurrence(name: str, value_dim: int) -> Op:
+    return Op(
+        name,
+        f"recurrent.rules:{name}",
+        "recurrent.products:SPACE",
+        sizes={"key_dim": 128, "value_dim": value_dim},
+        arithmetic="float32",
+        record=name,
+        room=_sizes,
+        sample=_sample,
+        checks=[
+            {"tokens": 2, "value_heads": 2, "key_heads": 2, "requests": [Tokens(1, 0, 1)] * 2},
+            {"tokens": 103, "value_heads": 6, "key_heads": 2, "requests": MIXED, "whole": True},
+        ],
+        group="recurrent",
+        in_model=partial(uses, name),
+    )
+
+
+OPS = [_recurrence("gated_delta_rule", 128), _recurrence("mamba2_scan", 64)]

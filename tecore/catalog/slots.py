@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tecore.catalog.op import Use
 from tecore.catalog.sample import MAX_DECODE_TOKENS, Array
 
 JOURNAL_TOKENS = 32
@@ -46,6 +47,11 @@ MIXED = tuple(
     Tokens(*each)
     for each in [(1, 17, 0), (1, 31, 16), (37, 0, 37), (45, 21, 48), (19, 13, 0), (0, 5, 2)]
 )
+
+
+def uses(op: str, model: Any) -> list[Use]:
+    """How a `ModelShape` calls one of these ops."""
+    return [Use(settings) for name, settings in model.stateful if name == op]
 
 
 def sample_requests(tokens: int, requests: Sequence[Tokens]) -> tuple[str, Sequence[Tokens]]:

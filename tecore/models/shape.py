@@ -16,6 +16,7 @@ from tecore.models.mixture import Mixture
 from tecore.models.network import Network
 from tecore.models.nodes.attention import Attention
 from tecore.models.nodes.products import Product
+from tecore.models.nodes.recurrent import Stateful
 from tecore.models.nodes.rows import Rowwise
 from tecore.models.outline import left_out, outline_family
 from tecore.models.quantization import Activations, read_quantization
@@ -44,6 +45,7 @@ class ModelShape:
     calls: dict[str, int]
     weights: int  # in all, a tied embedding counted once
     attentions: list[tuple[int, int, int]]  # (heads, KV heads, head size) of each kind of layer
+    stateful: list[tuple[str, dict[str, Any]]]  # each kind that keeps a state: its op and sizes
     activation: str
     gated_mlp: bool
     norm: str  # "rms"; "rms+1", which scales by 1 + weight; or "layer"
@@ -84,6 +86,7 @@ def _shape(name: str, trace: Trace, written: Mapping[str, Any], missing: list[st
     attentions = (each for each in network.nodes if isinstance(each, Attention))
     kinds = list(dict.fromkeys((x.heads, x.kv_heads, x.head_dim) for x in attentions))
     heads = kinds or [(config.num_attention_heads, config.num_key_value_heads, config.head_dim)]
+    stateful = [each.use for each in network.nodes if isinstance(each, Stateful)]
     int8, other_schemes = read_quantization(quantization_config(written))
     return ModelShape(
         name=name,
@@ -99,6 +102,7 @@ def _shape(name: str, trace: Trace, written: Mapping[str, Any], missing: list[st
         calls=calls,
         weights=sum(each.size for each in network.weights),
         attentions=kinds,
+        stateful=[each for nth, each in enumerate(stateful) if each not in stateful[:nth]],
         activation=activation,
         gated_mlp=is_gated,
         norm=trace.memo.get("norm", "rms"),

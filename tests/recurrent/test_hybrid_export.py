@@ -8,8 +8,10 @@ import pytest
 from hybrid_models import DATA, error_of, open_exact
 from processes import REPOSITORY, run, tecore_command
 
+from tecore.bench import suite
 from tecore.export import builds
 from tecore.export.header import header_of
+from tecore.models import read_model
 from tecore.models.decoder import decoder_specs
 from tecore.runtime import manifest
 from tecore.targets import host_target, parse_target
@@ -81,3 +83,13 @@ def test_from_c_on_arm(name, tmp_path):
     compiler = arm_compiler()
     source = packed(name, parse_target("neon"), SHORT, tmp_path)
     check(name, SHORT, on_arm("max", linked(compiler, source, tmp_path)).stdout)
+
+
+def test_the_commands_find_a_models_recurrent_ops():
+    model = read_model(DATA / "nemotron_h.gguf")
+    conv, scan = suite.of_groups(model, ["recurrent"], "float32", [1])
+    assert (conv.spec["width"], conv.settings) == (4, {"hidden": 416})
+    assert (scan.spec.op, scan.spec["key_dim"], scan.spec["value_dim"]) == ("mamba2_scan", 24, 40)
+    assert scan.settings == {"key_heads": 2, "value_heads": 8}
+    assert {conv.spec, scan.spec} <= set(builds.model_specs(model, "float32", int8=False))
+    assert not model.uncovered

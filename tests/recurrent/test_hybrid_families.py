@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import shutil
 
 import gguf
@@ -103,7 +104,7 @@ _SIGLIP = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 1}
         ),
         ("lfm2", "lfm2_vl", _SIGLIP | {"model_type": "siglip2_vision_model"}),
         ("lfm3", "lfm3_vl", _SIGLIP),
-    ],
+    ][: None if os.environ.get("TECORE_TEST_ALL") else 1],
 )
 def test_inside_a_multimodal_checkpoint(name, outer, vision, tmp_path):
     parts = {"text_config": config_of(name).to_dict(), "vision_config": vision}

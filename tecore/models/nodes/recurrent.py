@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tecore.api import recurrent
+from tecore.catalog import all_ops
 from tecore.catalog.recurrent_ops import journal_shapes, state_shape
 from tecore.catalog.slots import JOURNAL_TOKENS
 from tecore.catalog.spec import Spec
@@ -20,12 +22,21 @@ if TYPE_CHECKING:
 
 
 @dataclass(eq=False)
-class _Stateful(Node):
+class Stateful(Node):
     """Its inputs and `settings` are named as its op's arguments."""
 
     settings: dict[str, Any]
 
     is_row_local: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def use(self) -> tuple[str, dict[str, Any]]:
+        """Its op's name in the catalog, and its sizes and variant there."""
+
+    def specs(self, options: Options) -> Iterable[Spec]:
+        op, settings = self.use
+        return [all_ops()[op].spec("float32", **settings)]
 
     def _join(self, store: Store, state: tuple[int, ...], journal: list[tuple[int, ...]]) -> None:
         self.pool: RecurrentPool = store.pool(RecurrentPool)
@@ -44,12 +55,14 @@ class _Stateful(Node):
 
 
 @dataclass(eq=False)
-class Convolution(_Stateful):
+class Convolution(Stateful):
     """A depthwise convolution over each sequence's last tokens."""
 
-    def specs(self, options: Options) -> Iterable[Spec]:
-        width = len(self.settings["weight"])
-        return [recurrent.conv_spec("float32", width, gated="before" in self.inputs)]
+    @property
+    def use(self) -> tuple[str, dict[str, Any]]:
+        width, channels = self.settings["weight"].shape
+        gates = "gated" if "before" in self.inputs else ""
+        return "causal_conv", {"width": width, "hidden": channels, "gates": gates}
 
     def attach(self, store: Store, options: Options) -> None:
         width, channels = self.settings["weight"].shape
@@ -62,15 +75,17 @@ class Convolution(_Stateful):
 
 
 @dataclass(eq=False)
-class Recurrence(_Stateful):
+class Recurrence(Stateful):
     """The gated delta rule, or Mamba-2's scan."""
 
     op: str
     keys: tuple[int, ...]  # their heads, and each one's size
     values: tuple[int, ...]
 
-    def specs(self, options: Options) -> Iterable[Spec]:
-        return [recurrent.recurrence_spec(self.op, "float32", self.keys[1], self.values[1])]
+    @property
+    def use(self) -> tuple[str, dict[str, Any]]:
+        names = "key_heads", "key_dim", "value_heads", "value_dim"
+        return self.op, dict(zip(names, (*self.keys, *self.values), strict=True))
 
     def attach(self, store: Store, options: Options) -> None:
         (key_heads, key_dim), (heads, value_dim) = self.keys, self.values
