@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from tecore.bench import attention
 from tecore.catalog import all_ops
 from tecore.catalog.case import Case, uses_of
 from tecore.catalog.names import offered
@@ -14,6 +15,8 @@ from tecore.models import ModelShape, read_model
 
 _ANY_MODEL = read_model("smollm2-135m")
 GROUPS = sorted({"recurrent", *(op.group for op in offered() if list(op.in_model(_ANY_MODEL)))})
+# The others have sizes of their own, and run only when they are named.
+ALL_GROUPS = [*GROUPS, *attention.GROUPS]
 
 
 def cold_bytes() -> int:
@@ -45,6 +48,8 @@ def of_groups(
 ) -> list[Case]:
     cases = []
     for group in groups:
+        if group in attention.GROUPS:
+            cases += attention.GROUPS[group](dtype)
         ops = (op for op in offered() if op.group == group and list(op.in_model(model)))
         cases += of_ops(model, [op.spec(dtype) for op in ops], tokens)
     return cases

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from tecore.bench.calls import Call, in_turn
-from tecore.bench.peers import Peer, Work
+from tecore.bench.peers import Peer, Work, flex_attention
 from tecore.bench.peers.tensors import Tensor, returning, tensors, unpaged
 
 
@@ -23,6 +23,8 @@ def load() -> Peer:
             "linear": [_prepacked_linear, _linear],
             "quant_linear": [_quant_linear],
             "attention": [_attention],
+            "relative_bias": [flex_attention.relative_bias],
+            "documents": [flex_attention.documents],
         },
     )
 

@@ -48,6 +48,7 @@ def load() -> Peer:
             "quant_linear": [_quant_linear],
             "cache_write": [_cache_write],
             "attention": [_attention],
+            "mla_decode": [_mla_decode],
             "gated_delta_rule": [_delta_rule],
         },
     )
@@ -178,6 +179,13 @@ def _cache_write(work: Work) -> Call:
     return replace(
         writing(write, *caches), comparable=lambda a: np.sort(a.reshape(*a.shape[:2], -1))
     )
+
+
+def _mla_decode(work: Work) -> Call:
+    out, query, cache, *batch = tensors(
+        work, "out", "query", "kv_cache", "block_tables", "seq_lens"
+    )
+    return writing(_op("mla_decode_kvcache", out, query, cache, work["scale"], *batch), out)
 
 
 def _attention(work: Work) -> Call:
