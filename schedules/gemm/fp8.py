@@ -29,12 +29,13 @@ from tecore.schedules.context import Context, Knob, Space, register_conflict
 from tecore.schedules.gemm import driver, lookup, packing
 from tecore.schedules.gemm.knobs import common_knobs
 from tecore.schedules.gemm.plain import DenseRows
-from tecore.schedules.gemm.tile import Accumulators, Columns, Prefetch, Tile
-from tecore.schedules.gemm.tile_shapes import TileRows, TileShape
+from tecore.schedules.gemm.tile import Accumulators, Columns, Prefetch, Tile, rows_of
+from tecore.schedules.gemm.tile_shapes import TileRows
 from tecore.targets import Target
 
 _E4M3 = replace(fp8.Fp8.of(E4M3), finite=True)  # the layer refuses NaN
 _SCALE_BYTES = 4
+_STREAMS = 2  # the most panels that a short tile takes at once; four read memory more slowly
 _BLOCK_DEPTHS = (128, 256, 512, 1024, 2048)
 
 
@@ -86,7 +87,6 @@ def _knobs(spec: Spec, target: Target) -> list[Knob]:
         Knob("tile_columns", (8, 16, 32, 64), best.columns),
         # The most rows that widen in registers, which takes some of those.
         Knob("stream_rows", (1, 2, 3, 4, 5, 6, 8), 4),
-        Knob("streams", (1, 2, 4), 2),  # the most panels that a short tile takes at once
         Knob("unroll", (2, 4, 8), 2 if wide else 4),
         Knob("block_depth", _BLOCK_DEPTHS, 256 if wide else 512, "prefill", live=True),
         Knob("prefetch_bytes", distances, 2048, "decode", live=True),
@@ -134,7 +134,7 @@ class Fp8Product(DenseRows):
             kernel,
             context.knob("stream_rows"),
             self.panels.columns,
-            most_columns=self.panels.columns * context.knob("streams"),
+            most_columns=self.panels.columns * _STREAMS,
         )
         self._many = TileRows(kernel, self.tile_rows, self.panels.columns, fewest_tiles=2)
 
@@ -154,19 +154,16 @@ class Fp8Product(DenseRows):
         streams = ir.let(self._few.spread_for(rows))
         run = ir.let(ir.ceil_div(panels, streams))
         distance = ir.let(knob("prefetch_bytes") * (self._few.widest // columns) // streams)
-
-        def add_group(tile: Tile, group: Expr, blocks: Sequence[Pointer]) -> None:
-            self._widen_and_accumulate(tile, group, blocks, distance)
-
+        add_group = partial(self._widen_and_accumulate, distance=distance)
         with ir.loop(run) as panel:
             for shape in self._few.dispatch(rows, "stream"):
                 spread = range(shape.columns // columns)
                 used = [ir.let(tirx.min(panel + each * run, panels - 1)) for each in spread]
-                self._run_tile(shape, 0, weights, used, (0, groups), add_group)
+                self._run_tiles(shape.rows, 0, weights, used, (0, groups), add_group)
 
     def _by_blocks(self, rows: Expr, weights: Pointer, panels: Expr, groups: Expr) -> None:
         """Several tiles of rows. They share the prefetching of the block that is widened next."""
-        (buffer,), tiles = self.room.own, self._many.count(rows)
+        (buffer,), count = self.room.own, self._many.count(rows)
         panel_bytes, group_bytes = self.room.panel_bytes, self.panels.block_bytes
         group_weights = self.panels.block * self.panels.columns
         step_bytes, knob = self.panels.columns * self.panels.depth, self.context.knob
@@ -179,10 +176,11 @@ class Fp8Product(DenseRows):
             self._widen_block((weights + here).fixed(), ir.let(last - first), buffer)
             next_row = ir.select(last < groups, last * group_bytes, panels * panel_bytes)
             following = ir.let(ir.select(panel + 1 < panels, here + panel_bytes, next_row))
-            with self._many.each(rows, tiles) as (turn, top, height):
-                stride, offset = Prefetch.share(turn, tiles, (last - first) * group_bytes)
+            with self._many.each(rows, count) as (turn, top, height):
+                stride, offset = Prefetch.share(turn, count, (last - first) * group_bytes)
 
-                def add_group(tile: Tile, group: Expr, blocks: Sequence[Pointer]) -> None:
+                def add_group(tiles: Sequence[Tile], group: Expr, _: Sequence[Pointer]) -> None:
+                    (tile,) = tiles
                     passed = (group - first) * group_bytes * stride // CACHE_LINE
                     ahead = ir.let((weights + (following + offset + passed)).address)
                     source = (buffer + (group - first) * group_weights).fixed()
@@ -195,7 +193,7 @@ class Fp8Product(DenseRows):
                     tile.accumulate(a, b, self._steps, knob("unroll"), prefetch)
 
                 for shape in self._many.dispatch(height, "gemm"):
-                    self._run_tile(shape, top, weights, [panel], (first, last), add_group)
+                    self._run_tiles(shape.rows, top, weights, [panel], (first, last), add_group)
 
     def _widen_block(self, blocks: Pointer, groups: Expr, buffer: Pointer) -> None:
         lanes = self.context.unit.chunk * self._widening.steps
@@ -214,82 +212,87 @@ class Fp8Product(DenseRows):
         return [first + row * self.a_stride for row in range(0, tile.rows, m)]
 
     def _widen_and_accumulate(
-        self, tile: Tile, group: Expr, blocks: Sequence[Pointer], distance: Expr
+        self, tiles: Sequence[Tile], group: Expr, blocks: Sequence[Pointer], distance: Expr
     ) -> None:
-        instruction, widening, unit = self.instruction, self._widening, self.context.unit
+        instruction, widening = self.instruction, self._widening
         a_lanes, b_lanes = (n * instruction.depth for n in (instruction.rows, instruction.columns))
-        step_bytes, rows = self.panels.columns * instruction.depth, self._rows_of(tile, 0, group)
+        step_bytes = self.panels.columns * instruction.depth
         unroll = max(widening.steps, CACHE_LINE // step_bytes)
+        rows = self._rows_of(tiles[0], 0, group)
 
         def prefetch(start: Pointer, size: int) -> None:
             for line in range(0, size, CACHE_LINE):
                 start.prefetch(distance + line, 4 - self.context.knob("prefetch_level"))
 
-        def widened(codes: Pointer) -> list[Expr]:
-            """One instruction's weights, for each of the steps that are converted together."""
-            loaded = codes.load(0, widening.steps * b_lanes)
-            return pieces(ir.let(widening.convert(loaded)), b_lanes)
+        def add_steps(tile: Tile, codes: Pointer, first: Expr) -> None:
+            """Those whose codes are converted together."""
+            starts = range(0, step_bytes, b_lanes)
+            loaded = (
+                codes.load(first * step_bytes + at, widening.steps * b_lanes) for at in starts
+            )
+            weights = [pieces(ir.let(widening.convert(each)), b_lanes) for each in loaded]
+            for nth, b in enumerate(zip(*weights, strict=True)):
+                tile.step([row.load((first + nth) * a_lanes, a_lanes) for row in rows], b)
+            self.context.unit.forget_memory()
 
         for block in blocks:
             prefetch(block, self.panels.columns * _SCALE_BYTES)
+        sources = [_codes_of(self.panels, block) for block in blocks]
         with ir.loop(0, ir.opaque(self._steps), unroll) as trip:
-            sources = [_codes_of(self.panels, block) + trip * step_bytes for block in blocks]
             for source in sources:
-                prefetch(source, unroll * step_bytes)
-            starts = [each + at for each in sources for at in range(0, step_bytes, b_lanes)]
-            for first in range(0, unroll, widening.steps):
-                weights = [widened(start + first * step_bytes) for start in starts]
-                for step, b in enumerate(zip(*weights, strict=True), first):
-                    tile.step([row.load((trip + step) * a_lanes, a_lanes) for row in rows], b)
-                unit.forget_memory()
+                prefetch(source + trip * step_bytes, unroll * step_bytes)
+            for step in range(0, unroll, widening.steps):
+                for tile, source in zip(tiles, sources, strict=True):
+                    add_steps(tile, source, trip + step)
 
-    def _run_tile(
+    def _run_tiles(
         self,
-        shape: TileShape,
+        rows: int,
         top: Expr,
         weights: Pointer,
         panels: Sequence[Expr],
         groups: tuple[Expr, Expr],
-        add_group: Callable[[Tile, Expr, Sequence[Pointer]], None],
+        add_group: Callable[[Sequence[Tile], Expr, Sequence[Pointer]], None],
     ) -> None:
-        """Add a range of groups to the results of some panels. The totals wait in L1."""
-        instruction, columns, stride = (
-            self.instruction,
-            self.panels.columns,
-            self.room.results_stride,
-        )
-        results = [(self.room.results + top * stride + each * columns).fixed() for each in panels]
-
-        def result(row: int, column: int) -> Pointer:
-            return results[column // columns] + (row * stride + column % columns)
-
-        memory = Pointer(
-            ir.opaque(ir.stack("float32", shape.rows * shape.columns).address), "float32"
-        )
-        totals = Accumulators(instruction, *shape, "float32", memory)
-        with ir.when(ir.index(groups[0]) == 0):
-            totals.clear()
-        with ir.otherwise():
-            totals.load(result)
+        """Add a range of groups to the results of some panels, with a tile for each."""
+        columns, stride = self.panels.columns, self.room.results_stride
+        first = self.room.results + top * stride
+        results = [rows_of(first + each * columns, stride) for each in panels]
+        totals = [self._totals(rows, result, groups[0]) for result in results]
         with ir.loop(*groups) as group:
             at = group * self.panels.block_bytes
             blocks = [(weights + (each * self.room.panel_bytes + at)).fixed() for each in panels]
-            tile = Tile(instruction, *shape)
-            tile.clear()
-            add_group(tile, group, blocks)
+            tiles = [Tile(self.instruction, rows, columns) for _ in panels]
+            for tile in tiles:
+                tile.clear()
+            add_group(tiles, group, blocks)
             self.context.unit.forget_memory()
-            self._add_scaled(totals, tile, blocks)
-        totals.store(result)
+            for total, tile, block in zip(totals, tiles, blocks, strict=True):
+                self._add_scaled(total, tile, block.view("float32"))
+        for total, result in zip(totals, results, strict=True):
+            total.store(result)
 
-    def _add_scaled(self, totals: Accumulators, tile: Tile, blocks: Sequence[Pointer]) -> None:
+    def _totals(
+        self, rows: int, result: Callable[[int, int], Pointer], group: Expr
+    ) -> Accumulators:
+        """The results before `group`. They wait in L1, to leave the registers to the tile."""
+        columns = self.panels.columns
+        memory = Pointer(ir.opaque(ir.stack("float32", rows * columns).address), "float32")
+        totals = Accumulators(self.instruction, rows, columns, "float32", memory)
+        with ir.when(ir.index(group) == 0):
+            totals.clear()
+        with ir.otherwise():
+            totals.load(result)
+        return totals
+
+    def _add_scaled(self, totals: Accumulators, tile: Tile, scales: Pointer) -> None:
         m, n, lane = self.instruction.rows, self.instruction.columns, self.instruction.lane
         places = sorted(itertools.product(range(m), range(n)), key=lambda place: lane(*place))
-        starts = [(block, j) for block in blocks for j in range(0, self.panels.columns, n)]
-        for column, (block, j) in enumerate(starts):
-            scales = block.view("float32").load(j, n) * ir.splat(self._widening.factor, n)
-            scales = ir.let(ir.pick(ir.let(scales), (column for _, column in places)))
+        for column in range(self.panels.columns // n):
+            own = ir.let(scales.load(column * n, n) * ir.splat(self._widening.factor, n))
+            factors = ir.let(ir.pick(own, (j for _, j in places)))
             for row in range(tile.rows // m):
-                totals[row, column] = multiply_add(tile[row, column], scales, totals[row, column])
+                totals[row, column] = multiply_add(tile[row, column], factors, totals[row, column])
 
 
 def linear(context: Context) -> None:

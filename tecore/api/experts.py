@@ -11,14 +11,11 @@ from tecore.api.layers import PICKLE_VERSION, Layer, check_version, layer_specs
 from tecore.api.mixing import NAMES, Product, mix, stages
 from tecore.api.paged import integer
 from tecore.api.quantize import check_quantize, quantized_layer
-from tecore.api.routing import route
 from tecore.catalog.experts import ACTIVATIONS, ACTIVATIONS_OF_HALVES, GATES, MAX_EXPERTS
 from tecore.catalog.spec import Spec
 from tecore.runtime import arrays
 from tecore.runtime.arrays import Array
 from tecore.runtime.kernel import KernelInfo
-
-__all__ = ["Experts", "expert_specs", "gate_of", "inner_ratio", "route", "stacked"]
 
 Orders = Sequence[np.ndarray | None]  # for each layer: int32 [E·K], or None
 

@@ -42,7 +42,7 @@ def check_products(folder, only=""):
     trace_model(open_checkpoint(locate(folder)))  # which accounts for every tensor
 
 
-@pytest.mark.parametrize("module", ["k_proj", "gate_proj", "up_proj"])
+@pytest.mark.parametrize("module", ["down_proj", "gate_proj", "o_proj"])
 def test_mlx(module):
     check_products(DATA / "mlx-mixed", module)
 
@@ -129,7 +129,13 @@ def test_a_model_in_blocks_of_fp8_with_stacked_experts(tmp_path):
     safetensors.save_file(tensors, tmp_path / "model.safetensors")
     settings = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [24, 128]}
     edit_json(tmp_path / "config.json", quantization_config=settings)
-    assert mostly(all_logits(open_exact(tmp_path)), logits_of(model)) < 0.02
+    layout = ExpertLayout(4, 32, 32, ("gate_proj", "up_proj", "down_proj"), False, False, False)
+    up, _ = open_checkpoint(locate(tmp_path)).experts("model.layers.1.mlp.experts", layout)
+    wanted = model.get_parameter("model.layers.1.mlp.experts.gate_up_proj").detach().flatten(0, 1)
+    np.testing.assert_array_equal(values_of(up), wanted)
+    trace_model(open_checkpoint(locate(tmp_path)))
+    if EVERYTHING:
+        assert mostly(all_logits(open_exact(tmp_path)), logits_of(model)) < 0.02
 
 
 def mostly(found, expected):
