@@ -147,8 +147,9 @@ def test_other_x86_targets(target):
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
 
 
+@everything
 @pytest.mark.emulated
-@pytest.mark.parametrize("target", [pytest.param("neon", marks=everything), "neon-bf16-i8mm"])
+@pytest.mark.parametrize("target", ["neon", "neon-bf16-i8mm"])
 def test_arm(target, tmp_path, capsys):
     require("aarch64-linux-gnu-gcc"), require("qemu-aarch64")
     path = tecore.build(tmp_path / "k.so", ops=["fp8_linear"], target=target, dtype="float32")

@@ -44,9 +44,14 @@ def test_an_adapter_in_the_models_folder_is_applied_once(tmp_path):
         assert error_of(all_logits(decoder)[-4:], PEFT_LOGITS) < 1e-4
 
 
-def test_a_saved_sequence_is_tied_to_its_adapter():
+def test_a_saved_sequence_is_tied_to_its_adapter(tmp_path):
     plain, adapted = (open_exact(saved("llama")[1], adapter=x) for x in (None, DATA / "lora"))
-    assert plain._store.fingerprint != adapted._store.fingerprint
+    sequence = adapted.sequence()
+    adapted.extend([sequence], [[1, 2]])
+    sequence.save(tmp_path / "saved")
+    assert len(adapted.restore(tmp_path / "saved")) == 2
+    with pytest.raises(ValueError, match="weights"):
+        plain.restore(tmp_path / "saved")
 
 
 def test_over_quantised_weights_with_patterns_and_whole_tensors(tmp_path, rng):

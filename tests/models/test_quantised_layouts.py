@@ -62,6 +62,17 @@ def test_mlx_experts_with_the_older_name_of_its_settings(tmp_path):
     trace_model(open_checkpoint(locate(folder)))
 
 
+@pytest.mark.parametrize(("stored", "norm"), [((3, 1, 4), 3), ((3, 4, 1), 2)], ids=["torch", "MLX"])
+def test_mlx_hybrids_turn_convolutions_and_hold_the_1_of_norms(stored, norm, tmp_path):
+    shutil.copy(DATA / "mlx-mixed" / "config.json", tmp_path)
+    taps = torch.arange(12.0).reshape(stored)
+    tensors = {"model.conv1d.weight": taps, "model.norm.weight": torch.full((1,), 2.0)}
+    safetensors.save_file(tensors, tmp_path / "model.safetensors")
+    checkpoint = open_checkpoint(locate(tmp_path))
+    assert checkpoint.vector("model.conv1d.weight", (3, 1, 4))[1, 0].tolist() == [4, 5, 6, 7]
+    assert checkpoint.vector("model.norm.weight", (1,), plus_one=True) == norm
+
+
 def test_modelopt_nvfp4(tmp_path):
     check_products(DATA / "modelopt-nvfp4")
     older = shutil.copytree(DATA / "modelopt-nvfp4", tmp_path / "m")

@@ -18,6 +18,7 @@ from tecore.models.sources import Source, read_json
 from tecore.models.tensors import FLOATS
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+_CONVOLUTIONS = ".conv1d.weight", ".conv.weight"
 
 
 class FolderCheckpoint(Checkpoint):
@@ -30,6 +31,10 @@ class FolderCheckpoint(Checkpoint):
         if not quantization.values:
             self._scheme = read_scheme(_older_quantization(source, self._tensors.unused), dtype)
         self._present = {each for name in self._tensors.unused for each in _with_parents(name)}
+        # As mlx-lm tells: by convolutions of [channels, taps, 1], where torch has the taps last.
+        own = (name for name in self._tensors.unused if not is_of_another_part(name))
+        shapes = [self._tensors.shape_of(name) for name in own if name.endswith(_CONVOLUTIONS)]
+        self._is_mlx_hybrid = any(each[2:] == (1,) and each[1] > 1 for each in shapes)
         self._roots = {"lm_head"}  # the first parts of the names that belong to the text model
 
     def _stored(self, name: str) -> str:
@@ -64,8 +69,12 @@ class FolderCheckpoint(Checkpoint):
         ]
 
     def _vector(self, name: str, shape: tuple[int, ...], plus_one: bool) -> np.ndarray:
-        self._tensors.claim(stored := self._stored(name), shape)
-        return self._tensors.read(stored).astype(np.float32) + np.float32(plus_one)
+        stored, wanted = self._stored(name), shape
+        if self._is_mlx_hybrid:
+            plus_one = False  # its converter has added the 1
+            wanted = (shape[0], shape[-1], 1) if stored.endswith(_CONVOLUTIONS) else shape
+        self._tensors.claim(stored, wanted)
+        return self._tensors.read(stored).reshape(shape).astype(np.float32) + np.float32(plus_one)
 
     def embedding(self, module: str, n: int, k: int, may_be_tied: bool) -> Matrix:
         tied = may_be_tied and self.config.tie_word_embeddings
