@@ -44,3 +44,7 @@ class Note:
 
     def about(self, part: str) -> Note:
         return Note(self.fallbacks, f"{self.name}.{part}")
+
+    @property
+    def owner(self) -> Note:
+        return Note(self.fallbacks, self.name.rpartition(".")[0])

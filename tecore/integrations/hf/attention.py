@@ -6,7 +6,6 @@ into a usual one, so any call that the kernels cannot take goes to torch's atten
 
 from __future__ import annotations
 
-import functools
 import inspect
 import sys
 from contextvars import ContextVar
@@ -17,13 +16,17 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import AttentionInterface, Cache
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tecore.api.kv_cache import KVCache
 from tecore.catalog.spec import check_head_dim
 from tecore.integrations.hf import masks, paging
+from tecore.integrations.hf.dependencies import is_config, mentioned_in
 from tecore.integrations.hf.direct import why_not_direct
 from tecore.integrations.hf.overrides import override
+from tecore.integrations.hf.snapshot import Snapshot, shared_config
 from tecore.integrations.hf.store import DTYPES
+from tecore.integrations.hf.verdicts import remembered
 from tecore.integrations.report import Note
 
 NAME = "tecore"
@@ -36,21 +39,22 @@ STANDARD_EAGER = frozenset(
 )
 
 _read_masks: Any = WeakIdKeyDictionary()  # so that a pass's layers share the work
-_running: ContextVar[tuple[CachedForward, Cache] | None] = ContextVar("running", default=None)
+# While a module that tecore attends for is running: its forward, and the cache that it was given.
+_running: ContextVar[tuple[CachedForward, Any] | None] = ContextVar("running", default=None)
 
 
 class ConfigView:
     """An attention module's config: the model's own, but for the name of its attention."""
 
-    _OWN = "shared", "replaced", "note"
+    _OWN = "shared", "note"
 
-    def __init__(self, shared: Any, replaced: frozenset[str], note: Note) -> None:
-        self.shared, self.replaced, self.note = shared, replaced, note
+    def __init__(self, shared: Any, note: Note) -> None:
+        self.shared, self.note = shared, note
 
     @property
     def _attn_implementation(self) -> str:
-        theirs = self.shared._attn_implementation
-        return NAME if theirs in self.replaced and not torch.compiler.is_compiling() else theirs
+        is_ours = not torch.compiler.is_compiling() and _running.get()
+        return NAME if is_ours else self.shared._attn_implementation
 
     def __getattr__(self, name: str) -> Any:
         if name in self._OWN or name.startswith("__"):
@@ -75,55 +79,57 @@ def is_attention(module: nn.Module) -> bool:
     return any("ALL_ATTENTION_FUNCTIONS" in each for each in names)
 
 
-@functools.cache
-def _strings_in(kind: type) -> set[str]:
-    """The constants of a class's methods, and of all the functions that those call."""
-    strings, seen, pending = set(), set(), [(each, each.__code__) for each in _methods(kind)]
-    while pending:
-        function, item = pending.pop()
-        if isinstance(item, str):
-            strings.add(item)
-        elif isinstance(item, tuple | frozenset):
-            pending += ((function, each) for each in item)
-        elif inspect.iscode(item) and item not in seen:
-            seen.add(item)
-            called = filter(inspect.isfunction, map(function.__globals__.get, item.co_names))
-            pending += ((each, each.__code__) for each in map(inspect.unwrap, called))
-            pending.append((function, item.co_consts))
-    return strings
+def _why_not_standard(module: nn.Module, snapshot: Snapshot) -> str | None:
+    """None if the function that its config names is known to compute standard attention."""
+    kind, config = type(module), shared_config(module.config)
+    theirs = config._attn_implementation
+    is_listed = kind.__name__ in STANDARD_EAGER and kind.__module__.startswith("transformers.")
+    is_known = theirs == "sdpa" or (theirs == "eager" and is_listed)
+    # A module that looks for an implementation's name would not find it.
+    if not is_known or any(theirs in mentioned_in(each.__code__) for each in _called_by(kind)):
+        return f"{kind.__name__} is not known to compute standard attention under {theirs!r}"
+    return snapshot.why_not_published()
+
+
+def _called_by(kind: type) -> list[Any]:
+    """A class's methods, and all the functions that those call."""
+    found = _methods(kind)
+    for function in found:  # which grows meanwhile
+        named = map(function.__globals__.get, mentioned_in(function.__code__))
+        found += {inspect.unwrap(each) for each in named if inspect.isfunction(each)} - {*found}
+    return found
 
 
 def swap(module: nn.Module, note: Note, kv_dtype: str) -> str | None:
     """Returns the reason if the module is left."""
-    kind: Any = type(module)
-    config = vars(module).get("config")
-    standard = kind.__name__ in STANDARD_EAGER and kind.__module__.startswith("transformers.")
-    # A module that looks for an implementation's name would not find it.
-    replaced = frozenset({"sdpa", *["eager"] * standard} - _strings_in(kind))
-    if (theirs := getattr(config, "_attn_implementation", None)) not in replaced:
-        return f"{kind.__name__} is not known to compute standard attention under {theirs!r}"
+    if not is_config(config := vars(module).get("config")):
+        return f"{type(module).__name__} has no config"
+    if reason := _why_not_standard(module, Snapshot([module])):
+        return reason
     if isinstance(size := getattr(module, "head_dim", None), int) and (why := _why_not_size(size)):
         return why
-    module.config = ConfigView(config, replaced, note)
-    if "forward" not in vars(module):
-        override(module, "forward", CachedForward(kv_dtype, note.about("cache")))
+    module.config = ConfigView(config, note)
+    override(module, "forward", CachedForward(kv_dtype, note.about("cache")))
     return None
 
 
 @dataclass(frozen=True)
 class CachedForward:
-    """An attention module's `forward`. It lets attention see the cache, to keep that packed."""
+    """An attention module's `forward`. It turns tecore's attention on, and lets that see the
+    cache, to keep it packed."""
 
     kv_dtype: str
     note: Note
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self.kv_dtype != "auto" and module.config._attn_implementation != NAME:
-            self.stays_in_float("torch.compile or another implementation runs its attention")
         if torch.compiler.is_compiling():
+            self.stays_in_float("torch.compile runs its attention")
             return type(module).forward(module, *args, **kwargs)
+        if reason := remembered(module, _why_not_standard, children=False):
+            self.note.owner(reason)
+            self.stays_in_float(reason)
         cache = next((each for each in (*kwargs.values(), *args) if isinstance(each, Cache)), None)
-        before = _running.set(None if cache is None else (self, cache))
+        before = _running.set(None if reason else (self, cache))
         try:
             return type(module).forward(module, *args, **kwargs)
         finally:
@@ -156,7 +162,7 @@ def _attend(module: nn.Module, /, *args: Any, **options: Any) -> tuple[torch.Ten
         return sys.modules[type(module).__module__].eager_attention_forward(
             module, *args, **options
         )
-    return AttentionInterface()["sdpa"](module, *args, **options)
+    return ALL_ATTENTION_FUNCTIONS["sdpa"](module, *args, **options)
 
 
 def _on_tecore(
@@ -218,8 +224,8 @@ def _on_tecore(
 
 def _packed(module: nn.Module, key: Any, value: Any, requests: masks.Requests) -> KVCache:
     """If they are a layer of the model's cache, that keeps the result in their place."""
-    if running := _running.get():
-        forward, cache = running
+    forward, cache = _running.get() or (None, None)
+    if forward and cache is not None:
         layer = paging.source_of(cache, getattr(module, "layer_idx", None), key, value)
         if not isinstance(layer, str):
             store = paging.packed(key, value, requests.slots, forward.kv_dtype)

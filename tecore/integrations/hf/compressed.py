@@ -13,7 +13,7 @@ from torch import nn
 from tecore.api.grouped import GroupedLinear
 from tecore.api.layers import Layer, QuantLinear
 from tecore.integrations.hf.experts import STACKS
-from tecore.integrations.hf.rows import twin_of
+from tecore.integrations.hf.verdicts import twin_of
 from tecore.integrations.hf.weight import PackedWeight, is_whole
 from tecore.integrations.quantised import compressed_config, quantised_layer
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
-import operator
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -18,20 +16,15 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from tecore.api.experts import Experts
 from tecore.api.layers import Layer
 from tecore.integrations.hf.cache import DecodedCache, Held, can_hold
-from tecore.integrations.hf.direct import has_hooks
-from tecore.integrations.hf.experts import gate_kind
+from tecore.integrations.hf.described import why_not_as_described
+from tecore.integrations.hf.direct import has_hooks, why_ops_are_watched
 from tecore.integrations.hf.fused import experts_of
-from tecore.integrations.hf.overrides import Override
+from tecore.integrations.hf.snapshot import Snapshot
 from tecore.integrations.hf.store import Store
 from tecore.integrations.hf.weight import PackedWeight, is_whole
 from tecore.integrations.report import Note
-from tecore.models.checkpoints.declared import DeclaredCheckpoint
-from tecore.models.checkpoints.live import LiveCheckpoint
-from tecore.models.config import MAX_LENGTH
-from tecore.models.decoder import Decoder, options_of
-from tecore.models.network import Network
-from tecore.models.states.store import Store as States
-from tecore.models.tracer import trace_model
+from tecore.models.architecture import read_architecture
+from tecore.models.decoder import Decoder
 from tecore.runtime.arrays import as_numpy
 
 _CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
@@ -39,52 +32,24 @@ _CACHE_NAMES = "cache", "past_key_values"
 _TAKEN = {"input_ids", "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
 _OUTPUTS = "hidden_states", "attentions", "router_logits"
 _HOOKS = "_forward_hooks", "_forward_pre_hooks"
-_TABLES = "_modules", "_parameters", "_buffers"
-_UNUSED_NUMBERS = "padding_idx", "vocab_size", "warnings_issued", "generation_config"
 _TAKEN |= {"return_dict", *_CACHE_NAMES}
+_ATTENTIONS = "sdpa", "eager", "flex_attention"
 
 
-def why_not(model: nn.Module) -> str | None:
-    """Whether the model is what its config says, and that is what `Decoder` runs."""
+def why_not(model: nn.Module, snapshot: Snapshot) -> str | None:
+    """None if the model computes what its config says, and that is what `Decoder` runs."""
     kind, config = type(model), model.config
     if not (kind.__name__.endswith("ForCausalLM") and kind.__module__.startswith("transformers.")):
         return f"{kind.__name__} is not one of transformers' causal language models"
     try:
-        network = Network(trace_model(DeclaredCheckpoint(config.to_dict(), sizes_only=True)))
+        architecture = read_architecture(config.to_dict())
     except ValueError as error:
         return str(error)
-    experts = (each for each in model.modules() if type(each).__name__.endswith("Experts"))
-    if not all(isinstance(each.forward, Override) or gate_kind(each) for each in experts):
-        return "its experts stay in torch"
-    if network.long_after or not getattr(config, "is_causal", True):
+    if config._attn_implementation not in _ATTENTIONS:
+        return f"its attention is the function registered as {config._attn_implementation!r}"
+    if architecture.long_after or not getattr(config, "is_causal", True):
         return "its attention is not causal, or its angles change with the length"
-    with torch.device("meta"):
-        described = dict(kind(copy.deepcopy(config)).named_modules())
-    present = dict(model.named_modules())
-    for name in {**described, **present}:
-        if not _is_as_described(present.get(name), described.get(name)):
-            return f"{name or 'the model'} is not as its config describes it"
-    return None
-
-
-def _numbers(module: nn.Module) -> dict[str, Any]:
-    """Such as a scale, a window or an epsilon. Linear layers have none but their shapes."""
-    held = () if isinstance(module, nn.Linear | nn.Embedding) else vars(module).items()
-    plain = int, float, type(None)
-    ours = {name: each for name, each in held if type(each) in plain and name[0] != "_"}
-    return {name: each for name, each in ours.items() if name not in _UNUSED_NUMBERS}
-
-
-def _is_as_described(module: Any, described: Any) -> bool:
-    if type(module) is not type(described):
-        return False
-    if any(vars(module).get(name) != each for name, each in _numbers(described).items()):
-        return False
-    if not type(module).__name__.endswith("RotaryEmbedding"):
-        return True
-    # Loosely, since converting a model rounds them.
-    pairs = zip(module.buffers(), type(module)(module.config).buffers(), strict=False)
-    return all(a.is_cpu and torch.allclose(a.float(), b, rtol=0.01, atol=1e-7) for a, b in pairs)
+    return snapshot.why_not_published() or why_not_as_described(model, snapshot)
 
 
 class _Parts:
@@ -104,42 +69,24 @@ class _Parts:
         return as_numpy(self._model.get_parameter(name), name)
 
 
-class _Snapshot:
-    """All that a Decoder copied from a model, or assumed of it.
-
-    It is checked before every step, when the weights have pushed it out of the CPU's caches. So
-    the checks are flat lists and loops that run in C.
-    """
+class _Assumptions:
+    """All that a Decoder copied from a model, or assumed of it."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._config = copy.deepcopy(vars(model.config))
-        self._modules = list(model.modules())[1:]
-        self._states = [vars(module) for module in self._modules]
-        tables = [model._modules, *(each[name] for each in self._states for name in _TABLES)]
-        self._tables = [each.values() for each in tables if each]
-        self._members = list(itertools.chain.from_iterable(self._tables))
-        self._hooks = [each[name] for each in self._states for name in _HOOKS]
-        numbers = [(vars(m), name, x) for m in self._modules for name, x in _numbers(m).items()]
-        self._holders, self._names, self._numbers = map(list, zip(*numbers, strict=True))
+        modules = list(model.modules())
+        # A Decoder copies vectors and biases, and there is none if a matrix is not packed.
+        named = model.named_parameters()
+        copied = [each for name, each in named if each.ndim == 1 or name.endswith("bias")]
+        self.snapshot = Snapshot(modules, copied)
+        self._inner = modules[1:]
+        self._states = [vars(module) for module in modules]
+        self._hooks = [each[name] for each in self._states[1:] for name in _HOOKS]
         self._packed = [each for each in model.parameters() if isinstance(each, PackedWeight)]
         self._layers = [each._store.settled() for each in self._packed]
         self._changes = Store.changes
-        self._vectors = [each for name, each in model.named_parameters() if _is_small(name, each)]
-        self._addresses = [each.data_ptr() for each in self._vectors]
-        self._views: list[Any] = [_bytes(each.detach()) for each in self._vectors]
-        self._values = b"".join(self._views)
 
-    def is_stale(self, model: nn.Module) -> bool:
-        members = list(itertools.chain.from_iterable(self._tables))
-        return (
-            len(members) != len(self._members)
-            or any(map(operator.is_not, members, self._members))
-            or list(map(dict.get, self._holders, self._names)) != self._numbers
-            or self._has_other_layers()
-            or list(map(torch.Tensor.data_ptr, self._vectors)) != self._addresses
-            or b"".join(self._views) != self._values
-            or self._config != vars(model.config)
-        )
+    def is_stale(self) -> bool:
+        return self.snapshot.is_stale() or self._has_other_layers()
 
     def _has_other_layers(self) -> bool:
         if (changes := Store.changes) == self._changes:
@@ -149,31 +96,20 @@ class _Snapshot:
         self._changes = changes
         return False
 
-    def is_watched(self) -> bool:
-        """Whether something expects the modules to be called."""
-        forwards = map(dict.get, self._states, itertools.repeat("forward"))
-        if not {type(None), Override}.issuperset(map(type, forwards)):
-            return True
-        return any(map(has_hooks, self._modules if any(self._hooks) else self._modules[:1]))
+    def why_modules_must_run(self) -> str | None:
+        """Reasons that come and go, and are worth no new Decoder."""
+        if any(map(dict.get, self._states, itertools.repeat("training"))):
+            return "a module is in training mode"
+        if any(map(has_hooks, self._inner if any(self._hooks) else self._inner[:1])):
+            return "a module has hooks"
+        return None
 
 
-def _is_small(name: str, parameter: torch.Tensor) -> bool:
-    """A Decoder copies vectors and biases, and there is none if a matrix is not packed."""
-    is_copied = parameter.ndim == 1 or name.endswith("bias")
-    return type(parameter) is nn.Parameter and is_copied and parameter.is_cpu
-
-
-def _bytes(tensor: torch.Tensor) -> np.ndarray:
-    return as_numpy(tensor.contiguous(), "a parameter").view(np.uint8)
-
-
-def _decoder_of(model: nn.Module, kv_dtype: str) -> Decoder | str:
+def _decoder_of(model: nn.Module, snapshot: Snapshot, kv_dtype: str) -> Decoder | str:
     stored = model.dtype if kv_dtype == "auto" else kv_dtype
     try:
-        if reason := why_not(model):
-            return reason
-        trace = trace_model(LiveCheckpoint(model.config.to_dict(), _Parts(model)))
-        return Decoder._of(trace, options_of(stored), States(history=MAX_LENGTH))
+        config, parts = model.config.to_dict(), _Parts(model)
+        return why_not(model, snapshot) or Decoder._from_parts(config, parts, stored, False)
     except (TypeError, ValueError) as error:
         return str(error)
 
@@ -183,7 +119,7 @@ class DecoderForward:
 
     def __init__(self, note: Note, kv_dtype: str = "auto") -> None:
         self._note, self._kv_dtype, self._lock = note, kv_dtype, threading.Lock()
-        self._snapshot: _Snapshot | None = None
+        self._assumed: _Assumptions | None = None
         self._decoder: Decoder | str = ""  # or why there is none
 
     @property
@@ -211,23 +147,24 @@ class DecoderForward:
     def decoder(self, model: nn.Module) -> Decoder | str:
         """One that has the model's present weights, or the reason why there is none."""
         with self._lock:
-            if self._snapshot is None or self._snapshot.is_stale(model):
-                self._decoder, self._snapshot = _decoder_of(model, self._kv_dtype), _Snapshot(model)
-            return "a module has hooks" if self._snapshot.is_watched() else self._decoder
+            if self._assumed is None or self._assumed.is_stale():
+                assumed = _Assumptions(model)
+                self._decoder = _decoder_of(model, assumed.snapshot, self._kv_dtype)
+                self._assumed = assumed
+            return self._assumed.why_modules_must_run() or self._decoder
 
     def _decoded(self, model: nn.Module, given: Mapping[str, Any]) -> Any:
         config = model.config
         ids: Any = given.get("input_ids")
-        if extra := [
-            name for name, each in given.items() if name not in _TAKEN and each is not False
-        ]:
-            return f"it was given {extra[0]}"
+        for name in given.keys() - _TAKEN:
+            if given[name] is not False or not name.startswith("output_"):
+                return f"it was given {name}"
         if any(getattr(config, f"output_{name}", False) for name in _OUTPUTS):
             return "its config asks for more outputs than logits"
         if torch.is_grad_enabled() or model.training or torch.is_autocast_enabled("cpu"):
             return "autograd, training or autocast is on"
-        if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
-            return "it is being traced or transformed"
+        if reason := why_ops_are_watched():
+            return reason
         if type(ids) is not torch.Tensor or ids.ndim != 2 or not ids.numel():
             return "its input is not a batch of token ids"
         (rows, new), wanted = ids.shape, given.get("logits_to_keep", 0)
@@ -290,8 +227,8 @@ def _held(cache: Any, decoder: Decoder, lengths: list[int], dtype: torch.dtype) 
         if cache.held.decoder is decoder and list(map(len, cache.held.sequences)) == lengths:
             return cache.held
         cache.give_back()
-    sizes = decoder._network.config
-    shape = sizes.num_hidden_layers, sizes.num_key_value_heads, sizes.head_dim
+    sizes = decoder._network.architecture.shape
+    shape = sizes.num_layers, sizes.num_kv_heads, sizes.head_dim
     if not can_hold(cache, len(lengths), shape):
         return None
     held = Held(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.utils._device import DeviceContext
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
 
@@ -21,10 +22,19 @@ def why_not_direct(dtype: torch.dtype, *tensors: Any) -> str | None:
             return f"its arguments mix {dtype} and {each.dtype}"
         if recording and each.requires_grad:
             return "autograd is on; use torch.no_grad()"
-    if torch.compiler.is_compiling():
-        return None
+    return why_ops_are_watched()
+
+
+def why_ops_are_watched() -> str | None:
+    """None unless something expects to see, and may change, each of torch's ops."""
     if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
         return "it is being traced or transformed"
+    if torch._C._len_torch_dispatch_stack():
+        return "a TorchDispatchMode is active"
+    if torch._C._len_torch_function_stack():
+        modes = torch.overrides._get_current_function_mode_stack()
+        if any(type(each) is not DeviceContext for each in modes):
+            return "a TorchFunctionMode is active"
     return None
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from tecore.api.layers import Layer
-from tecore.integrations.hf.rows import TRIAL_ERRORS, twin_of
+from tecore.integrations.hf.verdicts import twin_of
 from tecore.models.checkpoints.hf_folder import FolderCheckpoint
 from tecore.models.matrices import Floats
 from tecore.models.nodes.products import ExpertSum
@@ -50,12 +50,17 @@ def _by_rows(module: nn.Module) -> list[torch.Tensor]:
     return [each.mT for each in stacks] if is_transposed(module) else stacks
 
 
+def has_stacks(module: nn.Module) -> bool:
+    held = module._parameters
+    if set(held) not in ({*STACKS}, {*STACKS, *BIASES}) or module._buffers:
+        return False
+    return all(getattr(held[name], "ndim", 0) == 3 for name in STACKS)
+
+
 def gate_kind(module: nn.Module) -> str | None:
     """Its activation, if it sums weighted gated layers. It is tried with small weights."""
     held = module._parameters
-    if set(held) not in ({*STACKS}, {*STACKS, *BIASES}) or module._buffers:
-        return None
-    if "forward" in vars(module) or any(getattr(held[name], "ndim", 0) != 3 for name in STACKS):
+    if not has_stacks(module):
         return None
     turned = is_transposed(module)
     first, (count, hidden, inner) = (each.shape for each in _by_rows(module))
@@ -72,16 +77,13 @@ def gate_kind(module: nn.Module) -> str | None:
     stacks = [each.mT.contiguous() if turned else each for each in (up, down)]
     trial = dict(zip(STACKS + BIASES, stacks + biases, strict=True))
     inside = torch.einsum("tkih,th->tki", up[ids], x) + biases[0][ids]
-    try:
-        found = twin_of(module, _parameters={n: trial[n] for n in held}).forward(x, ids, shares)
-        for kind, gate in _GATES.items():
-            results = torch.einsum("tkhi,tki->tkh", down[ids], gate(inside)) + biases[1][ids]
-            wanted = torch.einsum("tkh,tk->th", results, shares)
-            errors = (found - wanted).norm(dim=1) / wanted.norm(dim=1)
-            if found.shape == wanted.shape and errors.max() < 1e-5:
-                return kind
-    except TRIAL_ERRORS:
-        pass
+    found = twin_of(module, _parameters={n: trial[n] for n in held}).forward(x, ids, shares)
+    for kind, gate in _GATES.items():
+        results = torch.einsum("tkhi,tki->tkh", down[ids], gate(inside)) + biases[1][ids]
+        wanted = torch.einsum("tkh,tk->th", results, shares)
+        errors = (found - wanted).norm(dim=1) / wanted.norm(dim=1)
+        if found.shape == wanted.shape and errors.max() < 1e-5:
+            return kind
     return None
 
 

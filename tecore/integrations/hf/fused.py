@@ -16,54 +16,43 @@ from tecore.api.experts import Experts
 from tecore.api.layers import Layer
 from tecore.api.rowwise import builtin
 from tecore.integrations.hf.direct import has_hooks, why_not_direct
-from tecore.integrations.hf.experts import BIASES, STACKS
-from tecore.integrations.hf.rows import TRIAL_ERRORS, RowForward, alike, twin_of
+from tecore.integrations.hf.experts import BIASES, STACKS, gate_kind
+from tecore.integrations.hf.overrides import STATE, Override
+from tecore.integrations.hf.rows import activation_kind
+from tecore.integrations.hf.verdicts import alike, twin_of, verdict
 from tecore.integrations.hf.weight import PackedWeight, is_whole
 from tecore.integrations.report import Note
 
 _RESIDUAL_CHILDREN = "dense", "dropout", "LayerNorm"
 
 _with_epilogue: weakref.WeakKeyDictionary[Layer, dict[Any, Any]] = weakref.WeakKeyDictionary()
-# With the layers and the biases that each was made from.
-_experts: weakref.WeakKeyDictionary[nn.Module, tuple[Any, Any, Any]] = weakref.WeakKeyDictionary()
 
 
-def _activation_of(module: nn.Module) -> str | None:
-    """Its kernel, if the module's two children are a packed linear layer and an activation."""
-    if len(module._modules) != 2:
+def activation_after_linear(module: nn.Module) -> str | None:
+    """Its kernel, if the module is a packed linear layer and then an activation, as BERT's
+    intermediate layer is. Stand-ins for its children show whether it does more."""
+    linear, activation = module.children()
+    if not _is_packed_linear(linear) or not isinstance(activation.forward, Override):
         return None
-    linear, activation = module._modules.values()
-    if not _is_packed_linear(linear):
-        return None
-    forward = getattr(getattr(activation, "forward", None), "function", None)
-    return forward.kind if isinstance(forward, RowForward) and forward.is_activation else None
-
-
-def is_activated_linear(module: nn.Module) -> bool:
-    """As BERT's intermediate layer is. Stand-ins for its children show whether it does more."""
-    if not type(module).__name__.endswith("Intermediate") or _activation_of(module) is None:
-        return False
     x, children = torch.linspace(-9, 9, 24).view(2, 3, 4), (nn.Softplus(), nn.Tanh())
     twin = twin_of(module, _modules=dict(zip(module._modules, children, strict=True)))
-    try:
-        return alike(twin.forward(x), functional.softplus(x).tanh(), 0)
-    except TRIAL_ERRORS:
-        return False
+    matches = alike(twin.forward(x), functional.softplus(x).tanh(), 0)
+    return activation_kind(activation) if matches else None
 
 
 def activated_linear_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Otherwise each child runs alone, and says so if that is not on tecore."""
-    is_eager = not torch.compiler.is_compiling()
-    if is_eager and len(args) == 1 and not kwargs and (kind := _activation_of(module)):
+    is_usual = len(args) == 1 and not kwargs and not torch.compiler.is_compiling()
+    if is_usual and (kernel := verdict(module, activation_after_linear).kernel):
         linear, activation = module.children()
         if layer := _direct(linear, activation, *args):
-            return _product(layer, kind, args[0], linear.bias)
+            return _product(layer, kernel, args[0], linear.bias)
     return type(module).forward(module, *args, **kwargs)
 
 
 def _direct(linear: Any, absorbed: Any, x: Any, *others: Any) -> Layer | None:
     """Its layer, if one kernel may stand for both modules."""
-    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or torch.is_grad_enabled():
+    if torch.is_autocast_enabled("cpu") or torch.is_grad_enabled():
         return None
     if not _is_packed_linear(linear) or has_hooks(linear) or has_hooks(absorbed):
         return None
@@ -89,57 +78,51 @@ def _is_packed_linear(module: Any) -> bool:
     return type(module) is nn.Linear and is_whole(module.weight) and "forward" not in vars(module)
 
 
-def is_residual_linear(module: nn.Module) -> bool:
-    """As BERT's output layers are: a norm of the layer's result plus a residual."""
-    children = module._modules
-    if not type(module).__name__.endswith("Output") or set(children) != set(_RESIDUAL_CHILDREN):
-        return False
+def residual_after_linear(module: nn.Module) -> str | None:
+    """Its kernel, if the module norms a layer's result plus a residual, as BERT's outputs do."""
+    if set(module._modules) != set(_RESIDUAL_CHILDREN) or type(module.dropout) is not nn.Dropout:
+        return None
     x, residual = torch.linspace(-2, 2, 48).view(2, 2, 3, 4)
     stand_ins = nn.Softplus(), nn.Identity(), nn.Tanh()
     twin = twin_of(module, _modules=dict(zip(_RESIDUAL_CHILDREN, stand_ins, strict=True)))
-    try:
-        matches = alike(twin.forward(x, residual), (functional.softplus(x) + residual).tanh(), 0)
-    except TRIAL_ERRORS:
-        return False
-    return matches and _is_packed_linear(module.dense)
+    matches = alike(twin.forward(x, residual), (functional.softplus(x) + residual).tanh(), 0)
+    return "add_residual" if matches and _is_packed_linear(module.dense) else None
 
 
 def residual_linear_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    linear, dropout, norm = map(module._modules.get, _RESIDUAL_CHILDREN)
-    is_idle = type(dropout) is nn.Dropout and not dropout.training
-    if is_idle and len(args) == 2 and not kwargs and (layer := _direct(linear, dropout, *args)):
+    is_usual = len(args) == 2 and not kwargs and not torch.compiler.is_compiling()
+    if is_usual and (kernel := verdict(module, residual_after_linear).kernel):
+        linear, dropout, norm = map(module._modules.get, _RESIDUAL_CHILDREN)
         x, residual = args
-        if residual.shape == (*x.shape[:-1], layer.out_features):
-            return norm(_product(layer, "add_residual", x, linear.bias, residual=residual))
+        layer = None if dropout.training else _direct(linear, dropout, x, residual)
+        if layer and residual.shape == (*x.shape[:-1], layer.out_features):
+            return norm(_product(layer, kernel, x, linear.bias, residual=residual))
     return type(module).forward(module, *args, **kwargs)
 
 
 def experts_of(module: nn.Module) -> Experts:
-    """Over the module's own packed weights. Raises ValueError if it has none."""
+    """Over the module's own packed weights. Raises ValueError if they cannot stand for it."""
     stacks, biases = ([module._parameters.get(name) for name in each] for each in (STACKS, BIASES))
-    forward = getattr(module.forward, "function", None)
     layers = [each._store.settled() if isinstance(each, PackedWeight) else None for each in stacks]
-    if None in layers or not isinstance(forward, ExpertsForward):
+    if None in layers:
         raise ValueError("its experts are not packed")
+    act, reason = verdict(module, gate_kind)
+    if act is None:
+        raise ValueError(reason)
     vectors = [each.detach().flatten() for each in biases if each is not None]
-    sources, copies, experts = _experts.get(module, ([], [], None))
+    sources, copies, experts = vars(module)[STATE].get(Experts, ([], [], None))
     same = len(copies) == len(vectors) and all(map(torch.equal, copies, vectors))
-    if experts is None or sources != layers or not same:
+    if sources != [act, *layers] or not same:
         pairs: Any = itertools.zip_longest(layers, vectors)
         up, down = (layer._fused(bias=vector) for layer, vector in pairs)
-        experts = Experts.from_layers(up, down, stacks[0]._whole[0], act=forward.act)
-        _experts[module] = layers, [each.clone() for each in vectors], experts
+        experts = Experts.from_layers(up, down, stacks[0]._whole[0], act=act)
+        vars(module)[STATE][Experts] = [act, *layers], [each.clone() for each in vectors], experts
     return experts
-
-
-def forget(module: nn.Module) -> None:
-    _experts.pop(module, None)
 
 
 @dataclass(frozen=True)
 class ExpertsForward:
     note: Note
-    act: str = "silu"
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
@@ -153,6 +136,8 @@ class ExpertsForward:
     def _on_tecore(module: nn.Module, x: Any, ids: Any, shares: Any) -> torch.Tensor:
         if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
             raise ValueError("autograd or autocast is on")
+        if any(map(has_hooks, module.children())):
+            raise ValueError("its activation has hooks")
         if reason := why_not_direct(module.down_proj.dtype, x):
             raise ValueError(reason)
         return experts_of(module)(x, shares.float(), ids.int())

@@ -8,6 +8,15 @@ from typing import Any
 
 from torch import nn
 
+STATE = "_tecore_state"  # the attribute in which a module's overrides keep what they have learnt
+
+
+class Transient(dict[Any, Any]):
+    """A dictionary whose pickles and copies are empty."""
+
+    def __reduce__(self) -> Any:
+        return Transient, ()
+
 
 class Override:
     """Calls `function(module, ...)`. Unlike a bound method, it can be pickled."""
@@ -25,10 +34,10 @@ class Override:
 
 
 def override(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
-    vars(module)[name] = Override(module, name, function)
+    vars(module).update({name: Override(module, name, function), STATE: Transient()})
 
 
 def remove_overrides(module: nn.Module) -> None:
     for name, value in list(vars(module).items()):
-        if isinstance(value, Override):
+        if isinstance(value, Override | Transient):
             del vars(module)[name]

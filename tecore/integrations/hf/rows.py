@@ -1,5 +1,4 @@
-"""Norms and activations. Every family has classes of its own, and neither names nor attributes
-show a 1 + weight, so each module is tried on numbers."""
+"""Norms and activations: the trials that recognise them, and their forward on tecore."""
 
 from __future__ import annotations
 
@@ -15,6 +14,7 @@ from torch.nn import functional
 from tecore.integrations import traceable
 from tecore.integrations.hf.direct import why_not_direct
 from tecore.integrations.hf.store import DTYPES
+from tecore.integrations.hf.verdicts import alike, twin_of, verdict
 from tecore.integrations.report import Note
 
 Function = Callable[..., torch.Tensor]
@@ -30,25 +30,10 @@ _ACTIVATIONS: dict[str, Function] = {
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "gelu_quick": lambda x: x * torch.sigmoid(1.702 * x),
 }
-TRIAL_ERRORS = RuntimeError, ValueError, TypeError, IndexError, AssertionError, AttributeError
-
-
-def alike(found: Any, wanted: torch.Tensor, rtol: float) -> bool:
-    if not isinstance(found, torch.Tensor):
-        return False
-    same_form = (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
-    return same_form and torch.allclose(found, wanted, rtol=rtol, atol=rtol / 10)
-
-
-def twin_of(module: nn.Module, **attributes: Any) -> nn.Module:
-    """A shallow copy to try things on."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), **attributes)
-    return twin
 
 
 def _takes_one_tensor(module: nn.Module) -> bool:
-    return len(inspect.signature(module.forward).parameters) == 1
+    return len(inspect.signature(type(module).forward).parameters) == 2
 
 
 def _eps(module: nn.Module) -> Any:
@@ -69,12 +54,7 @@ def norm_kind(module: nn.Module) -> str | None:
     # large rows whether anything is clipped.
     sizes = torch.tensor([eps**0.5 or 1.0, 1.0, 1e4], dtype=torch.float32)[:, None]
     x = (torch.randn(2, 3, width, generator=generator, dtype=torch.float32) + 1) * sizes
-    twin = twin_of(module, _parameters={**module._parameters, **trial})
-    try:
-        with torch.no_grad():
-            found = twin.forward(x)
-    except TRIAL_ERRORS:
-        return None
+    found = twin_of(module, _parameters={**module._parameters, **trial}).forward(x)
     arguments = x, trial["weight"], trial.get("bias"), eps
     return next((k for k, f in _NORMS.items() if alike(found, f(*arguments), 1e-4)), None)
 
@@ -83,34 +63,40 @@ def activation_kind(module: nn.Module) -> str | None:
     if module._parameters or module._buffers or not _takes_one_tensor(module):
         return None
     x = torch.linspace(-3, 3, 96, dtype=torch.float64).sinh().view(2, 3, 16) * 20
-    try:
-        found = module.forward(x.clone())
-    except TRIAL_ERRORS:
-        return None
+    found = twin_of(module).forward(x.clone())
     return next((k for k, f in _ACTIVATIONS.items() if alike(found, f(x), 1e-6)), None)
 
 
 @dataclass(frozen=True)
 class RowForward:
-    """A module's `forward`, on tecore's kernel for each call that allows it."""
+    """A norm's or an activation's `forward`, on tecore's kernel for each call that allows it."""
 
-    kind: str
     note: Note
 
-    @property
-    def is_activation(self) -> bool:
-        return self.kind in _ACTIVATIONS
-
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        x = args[0] if len(args) == 1 and not kwargs else None
-        weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
-        if not isinstance(x, torch.Tensor) or x.dtype not in DTYPES:
-            reason: str | None = "its input is not one tensor of 16- or 32-bit floats"
-        elif (reason := why_not_direct(x.dtype, x, weight, bias)) is None:
-            if self.is_activation and x.ndim:
-                return traceable.rowwise(self.kind, x)
-            if weight is not None and x.shape[-1:] == weight.shape:
-                return traceable.norm(self.kind, x, weight, bias, _eps(module))
         if not torch.compiler.is_compiling():
-            self.note(reason or "its input has another shape than its weight")
+            x = args[0] if len(args) == 1 and not kwargs else None
+            if not isinstance(result := _on_tecore(module, x), str):
+                return result
+            self.note(result)
         return type(module).forward(module, *args, **kwargs)
+
+
+def row_kernel(module: nn.Module) -> str | None:
+    return norm_kind(module) if module._parameters else activation_kind(module)
+
+
+def _on_tecore(module: nn.Module, x: Any) -> torch.Tensor | str:
+    if not isinstance(x, torch.Tensor) or x.dtype not in DTYPES or not x.ndim:
+        return "its input is not one tensor of 16- or 32-bit floats"
+    weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
+    if reason := why_not_direct(x.dtype, x, weight, bias):
+        return reason
+    kernel, reason = verdict(module, row_kernel)
+    if kernel is None:
+        return reason
+    if kernel in _ACTIVATIONS:
+        return traceable.rowwise(kernel, x)
+    if x.shape[-1:] != weight.shape:
+        return "its input has another shape than its weight"
+    return traceable.norm(kernel, x, weight, bias, _eps(module))

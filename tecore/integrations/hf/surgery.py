@@ -24,13 +24,19 @@ from tecore.integrations.hf.owners import (
     owners_in,
     parameter_of,
 )
+from tecore.integrations.hf.snapshot import Snapshot
 from tecore.integrations.hf.store import DTYPES, GROUP_SIZE, Recipe, Store
+from tecore.integrations.hf.verdicts import examine
 from tecore.integrations.hf.weight import PackedWeight, packed_parameter
 from tecore.integrations.report import Note, Report
 from tecore.integrations.traceable import describe
 
 STEP = "forward"  # the report's name for a causal language model's whole step
 _FLOAT = "so any cache of its stays in float"
+_FUSIONS = (
+    ("Intermediate", fused.activation_after_linear, fused.activated_linear_forward, "activation"),
+    ("Output", fused.residual_after_linear, fused.residual_linear_forward, "residual"),
+)
 
 
 class Surgery:
@@ -103,7 +109,7 @@ class Surgery:
             from tecore.integrations.hf import decoding
         except ImportError as error:
             return f"this version of transformers is not supported: {error}"
-        return decoding.why_not(self.model)
+        return decoding.why_not(self.model, Snapshot(list(self.model.modules())))
 
     def _install_step(self) -> str | None:
         from tecore.integrations.hf.decoding import DecoderForward
@@ -137,7 +143,11 @@ class Surgery:
         return True
 
     def _pack_experts(self, name: str, module: nn.Module) -> None:
-        if module in self.skipped or not (act := experts.gate_kind(module)):
+        if module in self.skipped or "forward" in vars(module) or not experts.has_stacks(module):
+            return
+        act, reason = examine(module, experts.gate_kind)
+        if act is None:
+            self.report.left[name] = reason
             return
         held, note = module._parameters, self._note(name)
         if any(type(x) is not nn.Parameter or x.dtype != self.dtype for x in held.values()):
@@ -159,7 +169,7 @@ class Surgery:
         for key, layer in zip(experts.STACKS, layers, strict=True):
             store = Store(layer, self.dtype, recipe, note)
             held[key] = packed_parameter(store, held[key].requires_grad)
-        override(module, "forward", fused.ExpertsForward(note, act))
+        override(module, "forward", fused.ExpertsForward(note))
         self.report.swapped[name] = f"{act} experts, {describe(layers[0])}"
 
     @functools.cached_property
@@ -249,21 +259,18 @@ class Surgery:
             report.left[name] = "transformers shares it between all models"
         elif "forward" in vars(module):
             report.left[name] = "it has a forward of its own"
-        elif found := (rows.norm_kind if is_norm else rows.activation_kind)(module):
-            override(module, "forward", rows.RowForward(found, self._note(name)))
-            report.swapped[name] = found
+        elif (found := examine(module, rows.row_kernel)).kernel:
+            override(module, "forward", rows.RowForward(self._note(name)))
+            report.swapped[name] = found.kernel
         else:
-            report.left[name] = f"{kind} does not compute a norm or a GELU that tecore has"
+            report.left[name] = found.reason
 
     def _fuse(self, name: str, module: nn.Module) -> None:
-        if "forward" in vars(module):
-            return
-        if fused.is_activated_linear(module):
-            override(module, "forward", fused.activated_linear_forward)
-            self.report.swapped[name] = "one kernel for its layer and its activation"
-        elif fused.is_residual_linear(module):
-            override(module, "forward", fused.residual_linear_forward)
-            self.report.swapped[name] = "one kernel for its layer and its residual"
+        for suffix, trial, forward, absorbed in _FUSIONS:
+            is_candidate = type(module).__name__.endswith(suffix) and "forward" not in vars(module)
+            if is_candidate and examine(module, trial).kernel:
+                override(module, "forward", forward)
+                self.report.swapped[name] = f"one kernel for its layer and its {absorbed}"
 
     def _swap_attention(self, name: str, module: nn.Module) -> None:
         try:
@@ -276,7 +283,7 @@ class Surgery:
                 self._leave_attention(name, f"{type(module).__name__} computes attention itself")
         elif module in self.skipped:
             self._leave_attention(name, "it is skipped")
-        elif self.kv_dtype != "auto" and "forward" in vars(module):
+        elif "forward" in vars(module):
             self._leave_attention(name, "it has a forward of its own")
         elif reason := attention.swap(module, self._note(name), self.kv_dtype):
             self._leave_attention(name, reason)
@@ -314,7 +321,6 @@ def undo(model: nn.Module) -> None:
                 assign(owners, nn.Parameter(weight.unpacked(), weight.requires_grad))
     for module in model.modules():
         remove_overrides(module)
-        fused.forget(module)
         if has_view(module):
             module.config = module.config.shared
 
