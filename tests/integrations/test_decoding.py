@@ -8,7 +8,7 @@ import transformers
 from tiny import FAMILIES, assert_alike, assert_close, assert_generates_alike, batch, pair
 from torch import nn
 
-from tecore.integrations.hf.cache import DecodedCache, Held
+from tecore.integrations.hf.batch import Batch
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 DECODED = (
@@ -27,7 +27,7 @@ DECODED = (
 
 @pytest.fixture
 def never_unpacked(monkeypatch):
-    monkeypatch.setattr(Held, "dense", lambda *_: pytest.fail("the cache was copied out"))
+    monkeypatch.setattr(Batch, "read", lambda *_: pytest.fail("the cache was copied out"))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -74,7 +74,7 @@ def test_a_cache_goes_between_the_step_the_modules_and_another_model(family):
 
     def run(first, second):
         cache = transformers.DynamicCache(config=first.config)
-        logits = [first(ids[:, :9], past_key_values=cache).logits]
+        logits = [first(ids[:, :9], cache=cache).logits]
         for model, options, convert in (
             (first, {"output_hidden_states": True}, lambda cache: cache),
             (first, {}, copy.deepcopy),
@@ -84,7 +84,7 @@ def test_a_cache_goes_between_the_step_the_modules_and_another_model(family):
             (first, {}, lambda cache: cache),
         ):
             cache = convert(cache)
-            logits.append(model(ids[:, 9:13], past_key_values=cache, **options).logits)
+            logits.append(model(ids[:, 9:13], cache=cache, **options).logits)
         return logits, [layer.keys for layer in cache.layers]
 
     assert_close(run(fast, original), run(original, original))
@@ -93,25 +93,23 @@ def test_a_cache_goes_between_the_step_the_modules_and_another_model(family):
 def test_a_cache_can_be_copied_cropped_and_repeated(never_unpacked):
     def run(model):
         ids, cache = batch(70)["input_ids"], transformers.DynamicCache()
-        model(ids, past_key_values=cache)
+        model(ids, cache=cache)
         branch = copy.deepcopy(cache)
         branch.crop(-10)
         branch.batch_repeat_interleave(2)
         pieces = ids[:, :16].view(2, 8)
         steps = [(pieces, branch), (ids[:, :3], cache), (pieces, branch)]
-        return [model(new, past_key_values=past).logits for new, past in steps], type(cache)
+        return [model(new, cache=past).logits for new, past in steps]
 
     original, fast, _ = pair()
-    found, kind = run(fast)
-    assert_close(found, run(original)[0])
-    assert kind is DecodedCache
+    assert_close(run(fast), run(original))
 
 
 def test_the_weights_are_held_once():
     _, fast, _ = pair()
-    network = fast.forward.function.decoder(fast)._network
+    network = fast.forward.function.decoder(fast).decoder._network
     ours = fast.model.layers[1].mlp.down_proj.weight._store.layer
-    assert network.blocks[1].mlp[1].layers[0]._weights is ours._weights
+    assert any(x._weights is ours._weights for each in network.weights for x in each.layers)
 
 
 def test_a_hook_is_heeded_for_as_long_as_it_is_there():

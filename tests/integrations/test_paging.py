@@ -9,7 +9,8 @@ import torch
 import transformers
 from tiny import assert_close, assert_generates_alike, batch, pair, tiny
 
-from tecore.integrations.hf import paging
+from tecore.integrations.hf import attention, paging
+from tecore.integrations.hf.batch import Batch
 from tecore.torch import accelerate
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -19,9 +20,9 @@ BY_MODULE = ["model.norm"]
 @pytest.fixture
 def packings(monkeypatch):
     """Counts the calls that pack all the keys. None may be unpacked."""
-    calls, packed = [], paging.packed
-    monkeypatch.setattr(paging, "packed", lambda *given: calls.append(1) or packed(*given))
-    monkeypatch.setattr(paging, "_read", lambda *_: pytest.fail("the cache was copied out"))
+    calls, packed = [], attention._packed
+    monkeypatch.setattr(attention, "_packed", lambda *given: calls.append(1) or packed(*given))
+    monkeypatch.setattr(Batch, "read", lambda *_: pytest.fail("the cache was copied out"))
     return calls
 
 
@@ -47,16 +48,16 @@ def test_each_key_is_packed_once_with_a_window_and_without(lengths, options, pac
 @pytest.mark.parametrize("kv_dtype", ["auto", "int8"])
 def test_unwritten_slots_reach_no_result(kv_dtype, monkeypatch):
     _, fast, _ = pair("qwen2", skip=BY_MODULE, kv_dtype=kv_dtype)
-    room = paging._room
+    uncleared = paging._uncleared
     options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
     wanted = fast.generate(**batch(31, 3), **options).logits
 
     def dirty(*given):
-        store = room(*given)
+        store = uncleared(*given)
         store.key_cache.view("uint8")[:] = store.value_cache.view("uint8")[:] = 0xFF  # NaN
         return store
 
-    monkeypatch.setattr(paging, "_room", dirty)
+    monkeypatch.setattr(paging, "_uncleared", dirty)
     assert_close(fast.generate(**batch(31, 3), **options).logits, wanted)
 
 
@@ -64,19 +65,20 @@ def test_a_window_bounds_the_memory():
     _, fast, _ = pair("qwen2", skip=BY_MODULE)
     cache = fast(**batch(600)).cache
     fast(batch(1)["input_ids"], cache=cache)
-    sliding, full = (layer.store.num_blocks for layer in cache.layers)
+    sliding, full = (layer.place.cache.num_blocks for layer in cache.layers)
     assert sliding <= 8 < 600 / 32 < full
 
 
+@pytest.mark.parametrize("skip", [(), BY_MODULE], ids=["step", "modules"])
 @pytest.mark.parametrize("seed", range(4))
-def test_whatever_is_done_to_a_cache_gives_torchs_result(seed):
+def test_whatever_is_done_to_a_cache_gives_torchs_result(seed, skip):
     def run(model):
         draw, results = random.Random(seed), []
         cache = transformers.DynamicCache(config=model.config if seed % 2 else None)
         mask = torch.ones(2, 0, dtype=torch.long)
         for _ in range(25):
             new = torch.tensor([[draw.random() < 0.97, True] for _ in range(draw.randint(1, 9))]).T
-            mask = torch.cat([mask, new], 1)
+            mask = torch.cat([mask, new | (not skip)], 1)
             mask[:, 0] = 1
             ids, change = torch.full(new.shape, draw.randrange(101)), draw.randrange(14)
             results.append(model(ids, attention_mask=mask, cache=cache).logits)
@@ -95,12 +97,13 @@ def test_whatever_is_done_to_a_cache_gives_torchs_result(seed):
                 order = torch.tensor([1, draw.randrange(2)])
                 cache.reorder_cache(order)
                 mask = mask[order]
-            elif change == 6:  # hides a key that was seen, or shows one that was hidden
+            elif change == 6 and skip:  # hides a key that was seen, or shows one that was hidden
                 mask[0, draw.randrange(mask.shape[1])] ^= 1
         return results
 
-    original, fast, _ = pair("qwen2", skip=BY_MODULE)
+    original, fast, report = pair("qwen2", skip=skip)
     assert_close(run(fast), run(original))
+    assert "forward" not in report.fallbacks
 
 
 def test_a_model_that_reads_its_keys_stops_packing_them():
@@ -125,7 +128,7 @@ def test_an_8_bit_cache(kv_dtype, error, skip):
         return torch.cat(logits, 1), cache
 
     (wanted, dense), (found, cache) = run(original), run(pickle.loads(pickle.dumps(fast)))
-    store = cache.layers[1].store if skip else cache.held.sequences[0]._slots(1, 0, 1)[0]
+    store = cache.layers[1].place.cache
     assert store.kv_dtype.startswith(kv_dtype) and store.key_cache.itemsize == 1
     assert kv_dtype in report.swapped["model.layers.0.self_attn"]
     for ours, exact in (found, wanted), (cache.layers[1].keys, dense.layers[1].keys):

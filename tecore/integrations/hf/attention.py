@@ -18,9 +18,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers import AttentionInterface, Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from tecore.api.kv_cache import KVCache
 from tecore.catalog.spec import check_head_dim
 from tecore.integrations.hf import masks, paging
+from tecore.integrations.hf.cache import are_paged, dense
 from tecore.integrations.hf.dependencies import is_config, mentioned_in
 from tecore.integrations.hf.direct import why_not_direct
 from tecore.integrations.hf.overrides import override
@@ -157,7 +157,7 @@ def _attend(module: nn.Module, /, *args: Any, **options: Any) -> tuple[torch.Ten
     config.note(result)
     if running := _running.get():
         running[0].stays_in_float("torch's attention read it")
-    args = tuple(map(paging.dense, args))
+    args = tuple(map(dense, args))
     if eager:
         return sys.modules[type(module).__module__].eager_attention_forward(
             module, *args, **options
@@ -183,8 +183,8 @@ def _on_tecore(
         return "it has dropout or a position bias"
     if options.get("output_attentions", getattr(module.config, "output_attentions", False)):
         return "its weights were asked for"
-    if not (is_paged := paging.are_paged(key, value) and key.dtype == query.dtype):
-        key, value = paging.dense(key), paging.dense(value)
+    if not (is_paged := are_paged(key, value) and key.dtype == query.dtype):
+        key, value = dense(key), dense(value)
     sinks = options.get("s_aux") if eager else None
     if reason := why_not_direct(query.dtype, query, *() if is_paged else (key, value)):
         return reason
@@ -192,12 +192,12 @@ def _on_tecore(
         return reason
     if query.dtype not in DTYPES or torch.is_autocast_enabled("cpu"):
         return "it runs in float64 or under autocast"
-    if query.ndim != 4 or key.ndim != 4 or key.shape != value.shape or not key.numel():
+    if query.ndim != 4 or key.ndim != 4 or key.shape[:3] != value.shape[:-1] or not key.numel():
         return "its keys and values differ in shape"
     (rows, heads, queries, size), (key_rows, kv_heads, keys, key_size) = query.shape, key.shape
     if (rows, size) != (key_rows, key_size) or heads % kv_heads or not queries:
         return "its queries and keys differ in shape"
-    if reason := _why_not_size(size):
+    if reason := _why_not_size(size) or _why_not_size(value.shape[3]):
         return reason
     if attention_mask is None:
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
@@ -206,33 +206,25 @@ def _on_tecore(
         requests = _requests_of(attention_mask, rows, queries, keys)
     if requests is None:
         return "its mask is more than padding, causality and a window"
-    if is_paged and (located := requests.located(key.slots)):
-        store = key.store
-        paging.note_use(key.layer)
-    else:
-        store = _packed(module, paging.dense(key), paging.dense(value), requests)
-        located = requests.located(requests.slots)
-    assert located is not None
-    (lengths, table, window), causal = located, requests.causal
-    plan = store.plan(heads, requests.starts, lengths, table, causal=causal, window=window)
+    blocks = paging.found_in_layer(key, requests) if is_paged else None
+    store, lengths, table, window = blocks or _packed(module, dense(key), dense(value), requests)
+    plan = store.plan(heads, requests.starts, lengths, table, causal=requests.causal, window=window)
     features = {"softcap": softcap or 0.0, "sinks": None if sinks is None else sinks.float()}
     output = store.attend(query.transpose(1, 2).flatten(0, 1), plan, scale=scaling, **features)
     if len(requests.blind):
         output[requests.blind] = 0
-    return output.view(rows, queries, heads, size)
+    return output.view(rows, queries, heads, -1)
 
 
-def _packed(module: nn.Module, key: Any, value: Any, requests: masks.Requests) -> KVCache:
+def _packed(module: nn.Module, key: Any, value: Any, requests: masks.Requests) -> paging.Blocks:
     """If they are a layer of the model's cache, that keeps the result in their place."""
     forward, cache = _running.get() or (None, None)
     if forward and cache is not None:
-        layer = paging.source_of(cache, getattr(module, "layer_idx", None), key, value)
-        if not isinstance(layer, str):
-            store = paging.packed(key, value, requests.slots, forward.kv_dtype)
-            paging.PagedLayer.take(layer, store, requests.slots)
-            return store
-        forward.stays_in_float(layer)
-    return paging.packed(key, value, requests.slots, "auto")
+        layer = getattr(cache, "self_attention_cache", cache), getattr(module, "layer_idx", None)
+        if (reason := paging.why_not_kept(*layer, key, value)) is None:
+            return paging.packed_into_layer(*layer, key, value, requests, forward.kv_dtype)
+        forward.stays_in_float(reason)
+    return paging.packed_for_one_call(key, value, requests)
 
 
 def _requests_of(mask: Any, rows: int, queries: int, keys: int) -> masks.Requests | None:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-BLOCK = 32
-Located = tuple[np.ndarray, np.ndarray, int | None]  # lengths, the table of blocks, and a window
+from tecore.models.states.pages import BLOCK
 
 
 @dataclass(frozen=True)
@@ -20,43 +19,37 @@ class Requests:
     starts: np.ndarray
     lengths: np.ndarray
     causal: np.ndarray
-    window: int  # or -1
+    window: int | None
     blind: np.ndarray  # the queries that see no key, whose results mean nothing
 
     @functools.cached_property
-    def slots(self) -> np.ndarray:
-        """A place for every key. A row has blocks for those it sees, and then for the others."""
-        kept = self.kept
-        blocks = -(-np.stack([kept.sum(1), (~kept).sum(1)], 1) // BLOCK)
-        seen, hidden = ((blocks.cumsum().reshape(-1, 2) - blocks) * BLOCK - 1).T[..., None]
-        return np.where(kept, seen + kept.cumsum(1), hidden + (~kept).cumsum(1))
+    def seen(self) -> list[int]:
+        """How many keys each row sees."""
+        return self.kept.sum(1).tolist()
 
-    def located(self, slots: np.ndarray) -> Located | None:
-        """For keys at those slots. None unless each row's lie in order in whole blocks, after
-        none but keys that the window hides."""
-        memo = vars(self).get("_last")  # a pass's layers have the same slots
-        if memo is None or not np.array_equal(memo[0], slots):
-            memo = vars(self)["_last"] = slots.copy(), self._located(slots)
-        return memo[1]
+    @functools.cached_property
+    def from_first_seen(self) -> np.ndarray:
+        """[rows, keys]: whether any query sees the key, or an earlier one."""
+        return np.logical_or.accumulate(self.kept, 1)
 
-    def _located(self, slots: np.ndarray) -> Located | None:
-        table = np.zeros((len(slots), slots.shape[1] // BLOCK + 2), np.int32)
-        behind = np.zeros(len(slots), np.int32)
-        for row, (own, kept) in enumerate(zip(slots, self.kept, strict=True)):
-            seen = own[kept]
-            behind[row] = first = seen[0] % BLOCK
-            blocks = np.append(seen[0], seen[BLOCK - first :: BLOCK]) // BLOCK
-            in_order = (blocks[:, None] * BLOCK + np.arange(BLOCK)).ravel()
-            if not np.array_equal(in_order[first : first + len(seen)], seen):
-                return None
-            table[row, : len(blocks)] = blocks
-        window, behind = self.window if self.window > 0 else None, behind[self.rows]
-        if behind.any():
-            window, queries = window or int(self.lengths.max()), np.diff(self.starts)
-            reach_back = (behind > 0) & (self.lengths - queries + 1 < window)
-            if reach_back.any() or ((queries > 1) & (self.causal == 0)).any():
-                return None
-        return self.lengths + behind, table[self.rows], window
+    @functools.cached_property
+    def own_blocks(self) -> tuple[np.ndarray, np.ndarray]:
+        """Slots for the keys that are seen, or else -1, and each row's blocks."""
+        rows, blocks = len(self.kept), -(-max(self.seen) // BLOCK)
+        table = np.arange(rows * blocks, dtype=np.int32).reshape(rows, blocks)
+        return np.where(self.kept, table[:, :1] * BLOCK + self.kept.cumsum(1) - 1, -1), table
+
+    def after(self, behind: list[int]) -> tuple[np.ndarray, int | None] | None:
+        """The lengths and the window, if each row's keys follow that many which it must not see.
+        None unless a window can hide those."""
+        if not any(behind):
+            return self.lengths, self.window
+        hidden, queries = np.array(behind, np.int32)[self.rows], np.diff(self.starts)
+        window = self.window or int(self.lengths.max())
+        reach_back = (hidden > 0) & (self.lengths - queries + 1 < window)
+        if reach_back.any() or ((queries > 1) & (self.causal == 0)).any():
+            return None
+        return self.lengths + hidden, window
 
 
 # A row's first `blind` queries see no key. The next `rising` see one more each, up to `seen`,
@@ -70,7 +63,7 @@ def unmasked(rows: int, queries: int, keys: int, causal: bool) -> Requests | Non
     if causal and queries > keys:
         return None
     row = (0, queries, queries) if causal else (0, 0, keys)
-    return _requests(np.ones((rows, keys), bool), [row] * rows, queries, -1)
+    return _requests(np.ones((rows, keys), bool), [row] * rows, queries, None)
 
 
 def masked(allowed: np.ndarray) -> Requests | None:
@@ -97,7 +90,7 @@ def masked(allowed: np.ndarray) -> Requests | None:
         spans.append((counts, ends))
     counts, ends = (np.concatenate(each) for each in zip(*spans, strict=True))
     if np.array_equal(counts, ends):
-        return _requests(kept, rows, queries, -1)
+        return _requests(kept, rows, queries, None)
     window = int(counts.max())
     all_causal = all(blind + max(rising, 1) == queries for blind, rising, _ in rows)
     if not all_causal or not np.array_equal(counts, np.minimum(ends, window)):
@@ -105,11 +98,11 @@ def masked(allowed: np.ndarray) -> Requests | None:
     return _requests(kept, rows, queries, window)
 
 
-def _requests(kept: np.ndarray, rows: list[Row], queries: int, window: int) -> Requests:
+def _requests(kept: np.ndarray, rows: list[Row], queries: int, window: int | None) -> Requests:
     parts, blind_queries = [], list[int]()
     for row, (blind, rising, seen) in enumerate(rows):
         # Under a window, a request cannot have more queries than keys.
-        parts += [(row, 1, 1, 0)] * blind if window > 0 else [(row, blind, 1, 0)]
+        parts += [(row, 1, 1, 0)] * blind if window else [(row, blind, 1, 0)]
         parts += [(row, rising, seen, 1), (row, queries - blind - rising, seen, 0)]
         blind_queries += range(row * queries, row * queries + blind)
     owners, counts, lengths, causal = np.array([p for p in parts if p[1]], np.int32).T.copy()

@@ -106,10 +106,10 @@ class Surgery:
         if self.skipped or "forward" in vars(self.model):
             return "some of it is skipped, or it has a forward of its own"
         try:
-            from tecore.integrations.hf import decoding
+            from tecore.integrations.hf import live
         except ImportError as error:
             return f"this version of transformers is not supported: {error}"
-        return decoding.why_not(self.model, Snapshot(list(self.model.modules())))
+        return live.why_no_decoder(self.model, Snapshot(list(self.model.modules())))
 
     def _install_step(self) -> str | None:
         from tecore.integrations.hf.decoding import DecoderForward
