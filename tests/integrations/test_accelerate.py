@@ -60,17 +60,45 @@ def test_any_mask_gives_torchs_result(family):
     ahead = positions - positions[:, None]
     for allowed in ahead <= 0, ahead <= 3, (ahead <= 0) & (ahead > -7), ahead < 99, ahead < -2:
         assert_alike(original, fast, input_ids=ids, attention_mask=allowed[None, None])
-        assert torch_ran not in report.fallbacks
     for options in (
         {"attention_mask": (ahead.abs() < 5)[None, None]},
-        {"attention_mask": torch.rand(2, 1, 40, 40) < 0.5},
+        {"attention_mask": torch.rand(2, 1, 40, 40) < 0.1},
         {"attention_mask": torch.randn(2, 4, 40, 40)},
         {"position_ids": positions[None] % 16, "use_cache": False},
     ):
-        report.fallbacks.clear()
         assert_alike(original, fast, input_ids=ids, **options)
-        assert "its mask" in report.fallbacks[torch_ran]
+    assert torch_ran not in report.fallbacks
+    blinding = torch.where(ahead < -2, 0, torch.finfo().min)[None, None]
+    assert_alike(original, fast, input_ids=ids, attention_mask=blinding)
+    assert "sees no key" in report.fallbacks[torch_ran]
     assert "torch ran 2 x model.layers.*.self_attn" in str(report)
+
+
+def test_a_mask_of_its_own_over_a_cache():
+    def run(model):
+        ids, draw = batch(40, 40)["input_ids"], torch.Generator().manual_seed(0)
+        cache, logits = model(ids[:, :30]).cache, []
+        for start, stop in (30, 37), (37, 38), (38, 40):
+            mask = torch.rand(2, 1, stop - start, stop, generator=draw) < 0.5
+            logits.append(model(ids[:, start:stop], attention_mask=mask, cache=cache).logits)
+        return logits
+
+    original, fast, report = pair()
+    assert_close(run(fast), run(original))
+    assert list(report.fallbacks) == ["forward"]
+
+
+def test_t5s_position_bias_runs_on_tecore():
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 101, "d_model": 64, "d_kv": 64, "d_ff": 96, "num_heads": 2}
+    config = transformers.T5Config(**sizes, num_layers=2, decoder_start_token_id=0)
+    original = disturbed(transformers.T5ForConditionalGeneration(config))
+    report = accelerate(fast := copy.deepcopy(original))
+    assert report.swapped["encoder.block.1.layer.0.SelfAttention"] == "paged attention"
+    for inputs in batch(40, 7, side="right"), batch(5, 5):
+        assert_alike(original, fast, **inputs, decoder_input_ids=batch(9, 9)["input_ids"])
+        assert_generates_alike(original, fast, inputs, max_new_tokens=3)
+    assert report.fallbacks == {}
 
 
 def test_attention_weights_and_hidden_states():

@@ -60,7 +60,7 @@ def test_every_matrix_is_packed_and_comes_back(family, settings):
     ("family", "quantize", "form", "error"),
     [
         ("mixtral", "int4", "int4g32", 0.4),
-        ("qwen3_moe", "int8", "int8g32", 0.1),
+        ("qwen3_moe", "int8", "int8", 0.1),
         ("gpt_oss", "int8-grouped", "int8g32", 0.05),
     ],
 )
@@ -79,9 +79,10 @@ def test_quantised_experts_save_for_everyone(family, quantize, form, error, tmp_
         == has_codes
     )
 
+    is_same = has_codes and quantize != "int8"  # W8A8 experts are saved as W8A16
     wanted, decoder = fast(**batch(30)).logits[0], Decoder(tmp_path, kv_dtype="float32")
     found = decoder.extend([decoder.sequence()], batch(30)["input_ids"], all_logits=True)
-    assert (torch.from_numpy(found) - wanted).norm() < (1e-4 if has_codes else 0.05) * wanted.norm()
+    assert (torch.from_numpy(found) - wanted).norm() < (1e-4 if is_same else 0.1) * wanted.norm()
 
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
     stacks = (model.get_submodule(EXPERTS).gate_up_proj + 0 for model in (loaded, fast))

@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from tecore.api import dispatch, paged
+from tecore.api.quantize import check_quantize
 from tecore.integrations.hf.overrides import Override
-from tecore.integrations.hf.store import DTYPES, QUANTIZE
+from tecore.integrations.hf.store import DTYPES
 from tecore.integrations.hf.surgery import Surgery, has_view, undo
 from tecore.integrations.hf.weight import PackedWeight
 from tecore.integrations.report import Report
@@ -35,8 +36,7 @@ def accelerate(
     class. The result says what was swapped, and why anything else was left. `restore` undoes it.
     """
     _check_model(model)
-    if not isinstance(quantize, str | None) or quantize not in QUANTIZE:
-        raise ValueError(f'quantize is {quantize!r}; wanted None, "int8", "int8-grouped" or "int4"')
+    check_quantize(quantize)
     if any(map(_is_swapped, model.modules())):
         raise ValueError("model is already accelerated; call tecore.torch.restore on it first")
     if devices := {each.device.type for each in model.parameters()} - {"cpu"}:

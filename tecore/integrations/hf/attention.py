@@ -19,7 +19,7 @@ from transformers import AttentionInterface, Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tecore.catalog.spec import check_head_dim
-from tecore.integrations.hf import masks, paging
+from tecore.integrations.hf import masks, paging, scores
 from tecore.integrations.hf.cache import are_paged, dense
 from tecore.integrations.hf.dependencies import is_config, mentioned_in
 from tecore.integrations.hf.direct import why_not_direct
@@ -179,14 +179,15 @@ def _on_tecore(
     **options: Any,
 ) -> torch.Tensor | str:
     """The result as [rows, queries, heads, head_dim], or else why torch must compute it."""
-    if others or options.get("dropout") or options.get("position_bias") is not None:
-        return "it has dropout or a position bias"
+    bias = options.get("position_bias")
+    if others or options.get("dropout") or (eager and bias is not None):
+        return "it has dropout, or arguments of its own"
     if options.get("output_attentions", getattr(module.config, "output_attentions", False)):
         return "its weights were asked for"
     if not (is_paged := are_paged(key, value) and key.dtype == query.dtype):
         key, value = dense(key), dense(value)
     sinks = options.get("s_aux") if eager else None
-    if reason := why_not_direct(query.dtype, query, *() if is_paged else (key, value)):
+    if reason := why_not_direct(query.dtype, query, bias, *() if is_paged else (key, value)):
         return reason
     if sinks is not None and (reason := why_not_direct(sinks.dtype, sinks)):
         return reason
@@ -199,21 +200,85 @@ def _on_tecore(
         return "its queries and keys differ in shape"
     if reason := _why_not_size(size) or _why_not_size(value.shape[3]):
         return reason
-    if attention_mask is None:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        requests = masks.unmasked(rows, queries, keys, bool(causal) and queries > 1 and not eager)
-    else:
-        requests = _requests_of(attention_mask, rows, queries, keys)
+    shape = rows, heads, queries, keys
+    if not all(_broadcasts(each, shape) for each in (attention_mask, bias) if each is not None):
+        return (
+            "its mask or its position bias has another shape than its scores, or needs a gradient"
+        )
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    requests, terms = _requests(attention_mask, bias, shape, bool(causal) and not eager)
     if requests is None:
-        return "its mask is more than padding, causality and a window"
-    blocks = paging.found_in_layer(key, requests) if is_paged else None
-    store, lengths, table, window = blocks or _packed(module, dense(key), dense(value), requests)
-    plan = store.plan(heads, requests.starts, lengths, table, causal=requests.causal, window=window)
-    features = {"softcap": softcap or 0.0, "sinks": None if sinks is None else sinks.float()}
-    output = store.attend(query.transpose(1, 2).flatten(0, 1), plan, scale=scaling, **features)
+        return "a query sees no key, and torch gives it the mean of all values"
+    blocks = paging.found_in_layer(key, requests, terms is None) if is_paged else None
+    blocks = blocks or _packed(module, dense(key), dense(value), requests)
+    features = {"scale": scaling, "softcap": softcap or 0.0}
+    features["sinks"] = None if sinks is None else sinks.float()
+    return _attended(query, keys, blocks, requests, terms, features)
+
+
+def _broadcasts(tensor: Any, shape: tuple[int, ...]) -> bool:
+    if type(tensor) is not torch.Tensor or tensor.ndim != 4 or tensor.requires_grad:
+        return False
+    fits = all(length in (1, each) for length, each in zip(tensor.shape, shape, strict=True))
+    return fits and tensor.shape[3] == shape[3] and tensor.dtype in (torch.bool, *DTYPES)
+
+
+def _requests(
+    mask: Any, bias: Any, shape: tuple[int, int, int, int], causal: bool
+) -> tuple[masks.Requests | None, scores.Terms | None]:
+    """What the kernels attend to, and the terms of their score function if they need one."""
+    rows, _, queries, keys = shape
+    if mask is None:
+        requests = masks.unmasked(rows, queries, keys, causal and queries > 1)
+        return requests, None if bias is None else scores.Terms(bias=bias)
+    requests, terms, has_blind = _read(mask, (rows, queries, keys))
+    if has_blind and (mask.is_floating_point() or bias is not None):
+        return None, None
+    if requests is not None and bias is None:
+        return requests, None
+    return masks.unmasked(rows, queries, keys, False), terms.plus(bias)
+
+
+def _read(
+    mask: torch.Tensor, shape: tuple[int, int, int]
+) -> tuple[masks.Requests | None, scores.Terms, bool]:
+    """The mask as requests if it can be, as terms, and whether some query sees no key."""
+    copy, known, reading = _read_masks.get(mask, [None] * 3)
+    if known != shape or not torch.equal(mask, copy):
+        copy = mask.clone()
+        allowed, bias = terms = scores.terms_of(copy)
+        assert allowed is not None
+        is_plain = bias is None and mask.shape[1] == 1
+        requests = masks.masked(allowed[:, 0].expand(shape).numpy()) if is_plain else None
+        reading = requests, terms, not allowed.numpy().any(3).all()
+        _read_masks[mask] = copy, shape, reading
+    return reading
+
+
+def _attended(
+    query: torch.Tensor,
+    keys: int,
+    blocks: paging.Blocks,
+    requests: masks.Requests,
+    terms: scores.Terms | None,
+    features: dict[str, Any],
+) -> torch.Tensor:
+    (rows, heads, queries, _), (cache, lengths, table, window) = query.shape, blocks
+    output = query.new_empty(rows, queries, heads, cache.value_dim)
+    flat_query, flat_output = query.transpose(1, 2).flatten(0, 1), output.flatten(0, 1)
+    # A score function's arrays serve all the requests of a call. With one, a row is a request.
+    count = 1 if terms is not None and terms.differ_by_row else len(lengths)
+    for first in range(0, len(lengths), count):
+        own, starts = slice(first, first + count), requests.starts[first : first + count + 1]
+        batch = starts - starts[0], lengths[own], table[own]
+        plan = cache.plan(heads, *batch, causal=requests.causal[own], window=window)
+        if terms is not None:
+            features |= terms.arguments(first, (heads, queries, keys), lengths[first] - queries)
+        tokens = slice(starts[0], starts[-1])
+        cache.attend(flat_query[tokens], plan, **features, out=flat_output[tokens])
     if len(requests.blind):
-        output[requests.blind] = 0
-    return output.view(rows, queries, heads, -1)
+        flat_output[requests.blind] = 0
+    return output
 
 
 def _packed(module: nn.Module, key: Any, value: Any, requests: masks.Requests) -> paging.Blocks:
@@ -225,27 +290,6 @@ def _packed(module: nn.Module, key: Any, value: Any, requests: masks.Requests) -
             return paging.packed_into_layer(*layer, key, value, requests, forward.kv_dtype)
         forward.stays_in_float(reason)
     return paging.packed_for_one_call(key, value, requests)
-
-
-def _requests_of(mask: Any, rows: int, queries: int, keys: int) -> masks.Requests | None:
-    if type(mask) is not torch.Tensor or mask.ndim != 4 or mask.requires_grad:
-        return None
-    wanted = (1, rows), (1,), (1, queries), (keys,)
-    if not all(length in each for length, each in zip(mask.shape, wanted, strict=True)):
-        return None
-    shape, (copy, known, requests) = (rows, queries, keys), _read_masks.get(mask, [None] * 3)
-    if known == shape and torch.equal(mask, copy):
-        return requests
-    allowed = mask if mask.dtype == torch.bool else mask == 0
-    additive = mask.is_floating_point()
-    if allowed is mask or (additive and (allowed | (mask <= torch.finfo(mask.dtype).min)).all()):
-        requests = masks.masked(allowed[:, 0].expand(shape).numpy())
-    else:
-        requests = None
-    if additive and requests is not None and len(requests.blind):
-        requests = None  # torch gives those queries the mean of all values
-    _read_masks[mask] = mask.clone(), shape, requests
-    return requests
 
 
 AttentionInterface.register(NAME, _attend)

@@ -1,6 +1,6 @@
 """Layers of a transformers cache whose keys and values stay in tecore's blocks.
 
-They take the place of a DynamicCache's own layers. Whatever reads or writes their `keys` or `values`
+They take the place of a DynamicCache's own. Whatever reads or writes their `keys` or `values`
 unpacks them, and they are then ordinary layers until they are packed again.
 """
 
@@ -88,7 +88,8 @@ class PagedLayer(DynamicLayer):
     def crop(self, tokens_to_remove: int) -> None:
         batch, window = self.batch, self.sliding_window
         columns = self.get_seq_length() + int(tokens_to_remove)
-        if batch is None or not 0 < columns <= batch.columns or (window and batch.start > max(columns - window + 1, 0)):
+        is_lost = batch and window and batch.start > max(columns - window + 1, 0)
+        if batch is None or is_lost or not 0 < columns <= batch.columns:
             super().crop(tokens_to_remove)
         else:
             batch = batch if columns == batch.columns else batch.cropped(columns)

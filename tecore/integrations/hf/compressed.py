@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -87,9 +87,7 @@ def save_pretrained(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     save = type(model).save_pretrained
     linears = {name: each for name, each in model.named_modules() if isinstance(each, nn.Linear)}
     packed = {name: m.weight._store.settled() for name, m in linears.items() if is_whole(m.weight)}
-    layers = {
-        k: each for k, each in packed.items() if isinstance(each, QuantLinear | GroupedLinear)
-    }
+    layers = {name: each for name, each in packed.items() if _has_codes(each)}
     state = kwargs.pop("state_dict", None) or model.state_dict()
     names_by_scheme: dict[str, list[str]] = defaultdict(list)
     state = dict(state)
@@ -123,6 +121,13 @@ def save_pretrained(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         del model.config.quantization_config
 
 
+def _has_codes(layer: Layer | None) -> bool:
+    """Whether it holds integers in a form that is saved as they are."""
+    if isinstance(layer, GroupedLinear):
+        return not layer._weights.format.unpack and layer._weights.format.bits in (4, 8)
+    return isinstance(layer, QuantLinear)
+
+
 def _store_experts(model: nn.Module, state: dict[str, Any], stacks: list[str]) -> Any:
     """Replace the stacks by each expert's codes, and return their scheme. The format allows that
     only if all have one scheme, and the family's checkpoints name each expert."""
@@ -132,18 +137,18 @@ def _store_experts(model: nn.Module, state: dict[str, Any], stacks: list[str]) -
     schemes, tensors = [], dict[str, torch.Tensor]()
     for name in stacks:
         given, parts = state[name], 2 if name.endswith(STACKS[0]) else 1
-        layer = given._store.settled() if isinstance(given, PackedWeight) else None
-        if not isinstance(layer, GroupedLinear) or layer._weights.format.unpack:
+        layer: Any = given._store.settled() if isinstance(given, PackedWeight) else None
+        if not _has_codes(layer):
             return None
         # Each matrix's number goes through the renaming in its place.
         count = len(given) * parts
         named = revert_weight_conversion(family, {name: torch.arange(count).view(-1, parts, 1)})
         if len(named) != count or given.shape != given._store.shape:
             return None
-        grid, rows = layer._codes(), layer.out_features // count
+        grid, rows = _grid_of(layer), layer.out_features // count
         for key, number in named.items():
             own = slice(int(number) * rows, (int(number) + 1) * rows)
-            scheme, stored = _stored_codes(layer, given.dtype, grid, own)
+            scheme, stored = _stored_codes(grid, given.dtype, own)
             tensors |= {key.removesuffix("weight") + k: t.contiguous() for k, t in stored.items()}
             schemes.append(scheme)
     if not schemes or any(each != schemes[0] for each in schemes):
@@ -181,7 +186,7 @@ def _stored(layer: Any, dtype: torch.dtype) -> tuple[dict[str, Any], dict[str, t
     """A layer's scheme, and its tensors."""
     if isinstance(layer, QuantLinear):
         return _stored_int8(layer)
-    return _stored_codes(layer, dtype, layer._codes(), slice(None))
+    return _stored_codes(_grid_of(layer), dtype, slice(None))
 
 
 def _stored_int8(layer: QuantLinear) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
@@ -202,17 +207,37 @@ def _stored_int8(layer: QuantLinear) -> tuple[dict[str, Any], dict[str, torch.Te
     return scheme, {name: torch.tensor(each) for name, each in arrays.items()}
 
 
+class _Grid(NamedTuple):
+    codes: np.ndarray
+    scales: np.ndarray
+    zero_points: np.ndarray | None = None
+    bits: int = 8
+    is_grouped: bool = False
+    order: np.ndarray | None = None
+
+
+def _grid_of(layer: Any) -> _Grid:
+    """transformers loads no W8A8 experts, so those are saved as W8A16, with the same weights."""
+    if isinstance(layer, QuantLinear):
+        weight, scale, _ = layer._weights.unpacked()
+        assert scale is not None
+        return _Grid(weight.view(np.uint8) ^ 0x80, scale[:, None])
+    form = layer._weights.format
+    return _Grid(*layer._codes(), form.bits, bool(form.scale[0].span), layer._weights.order)
+
+
 def _stored_codes(
-    layer: GroupedLinear, dtype: torch.dtype, grid: Any, rows: slice
+    grid: _Grid, dtype: torch.dtype, rows: slice
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    codes, scales, zeros = grid[0][rows], grid[1][rows], None if grid[2] is None else grid[2][rows]
-    bits, (n, k), groups = layer._weights.format.bits, codes.shape, scales.shape[1]
+    codes, scales, bits = grid.codes[rows], grid.scales[rows], grid.bits
+    zeros = None if grid.zero_points is None else grid.zero_points[rows]
+    (n, k), groups = codes.shape, scales.shape[1]
     weights = {"num_bits": bits, "type": "int", "symmetric": zeros is None, "strategy": "channel"}
-    if layer._weights.format.scale[0].span:
+    if grid.is_grouped:
         weights |= {"strategy": "group", "group_size": k // groups}
     exact, tensors = torch.tensor(scales), {"weight_shape": torch.tensor([n, k])}
     tensors["weight_scale"] = exact.to(dtype) if (exact.to(dtype) == exact).all() else exact
-    if (order := layer._weights.order) is not None:
+    if (order := grid.order) is not None:
         weights["actorder"], back = "group", np.argsort(order)
         codes, tensors["weight_g_idx"] = codes[:, back], torch.tensor(back // (k // groups)).int()
     tensors["weight_packed"] = _words(codes, bits)

@@ -1,21 +1,14 @@
-"""What a module of stacked experts computes, and the quantised form that they were stored in."""
+"""What a module of stacked experts computes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from tecore.api.layers import Layer
 from tecore.integrations.hf.verdicts import twin_of
-from tecore.models.checkpoints.hf_folder import FolderCheckpoint
-from tecore.models.matrices import Floats
-from tecore.models.nodes.products import ExpertSum
-from tecore.models.sources import locate
-from tecore.models.tracer import trace_model
 
 STACKS = "gate_up_proj", "down_proj"
 BIASES = "gate_up_proj_bias", "down_proj_bias"
@@ -44,7 +37,7 @@ def is_transposed(module: nn.Module) -> bool:
     return module.gate_up_proj.shape[2] == 2 * module.down_proj.shape[1]
 
 
-def _by_rows(module: nn.Module) -> list[torch.Tensor]:
+def by_rows(module: nn.Module) -> list[torch.Tensor]:
     """Its stacks as [experts, N, K]."""
     stacks = [getattr(module, name).detach() for name in STACKS]
     return [each.mT for each in stacks] if is_transposed(module) else stacks
@@ -63,7 +56,7 @@ def gate_kind(module: nn.Module) -> str | None:
     if not has_stacks(module):
         return None
     turned = is_transposed(module)
-    first, (count, hidden, inner) = (each.shape for each in _by_rows(module))
+    first, (count, hidden, inner) = (each.shape for each in by_rows(module))
     if first != (count, 2 * inner, hidden):
         return None
     generator = torch.Generator().manual_seed(0)
@@ -85,38 +78,3 @@ def gate_kind(module: nn.Module) -> str | None:
         if found.shape == wanted.shape and errors.max() < 1e-5:
             return kind
     return None
-
-
-def quantised_checkpoint(model: nn.Module) -> FolderCheckpoint | None:
-    """The one that it came from, if that is on this machine and `Decoder` can read it."""
-    from transformers.utils import cached_file
-
-    where = {"revision": getattr(model.config, "_commit_hash", None), "local_files_only": True}
-    try:
-        source = locate(Path(cached_file(model.name_or_path, "config.json", **where) or ""))
-        return FolderCheckpoint(source) if source.config().get("quantization_config") else None
-    except (OSError, ValueError):
-        return None
-
-
-def stored_layers(checkpoint: FolderCheckpoint, name: str, module: nn.Module) -> list[Layer] | None:
-    """transformers turns quantised experts into floats as it loads them. These are the codes that
-    it read, if the module still has exactly their values."""
-    stacks = _by_rows(module)
-    count = len(stacks[0])
-    try:
-        nodes = trace_model(checkpoint).nodes
-        mixtures = (each.mixture for each in nodes if isinstance(each, ExpertSum))
-        if (mixture := next((each for each in mixtures if each.name == name), None)) is None:
-            return None
-        matrices = mixture.matrices
-        if any(isinstance(each.form, Floats) for each in matrices):
-            return None
-        layers = [each.form.layer(each.read()) for each in matrices]
-    except ValueError:
-        return None
-    for layer, stack in zip(layers, stacks, strict=True):
-        rows = torch.arange(layer.out_features).view(count, -1)
-        if not all(map(torch.equal, (layer.rows(at, dtype=stack.dtype) for at in rows), stack)):
-            return None
-    return layers

@@ -93,10 +93,13 @@ def packed_into_layer(
     return blocks or packed_for_one_call(key, value, requests, kv_dtype)
 
 
-def found_in_layer(key: PagedStates, requests: Requests) -> Blocks | None:
-    """None if the mask disagrees with the one that they were packed under."""
-    if blocks := _blocks_in(key.batch, key.place, requests):
-        key.layer.idle_packings = 0
+def found_in_layer(key: PagedStates, requests: Requests, may_shift: bool) -> Blocks | None:
+    """None if the mask disagrees with the one that they were packed under. With `may_shift`, a
+    row's first key may have any position."""
+    blocks = _blocks_in(key.batch, key.place, requests)
+    if blocks is None or not (may_shift or blocks.lengths is requests.lengths):
+        return None
+    key.layer.idle_packings = 0
     return blocks
 
 

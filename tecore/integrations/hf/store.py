@@ -15,14 +15,13 @@ import torch
 from tecore.api import dispatch
 from tecore.api.grouped import GroupedLinear
 from tecore.api.layers import Layer, Linear, QuantLinear, check_finite
+from tecore.api.quantize import GROUP_SIZE, quantized_layer
 from tecore.catalog.grouped import quantiser_of
 from tecore.formats.weights import coded
 from tecore.integrations.report import Note
 from tecore.runtime.arrays import as_numpy, dtype_name, same_kind
 
 DTYPES = torch.bfloat16, torch.float16, torch.float32
-QUANTIZE = None, "int8", "int8-grouped", "int4"
-GROUP_SIZE = 32
 _READS_BEFORE_KEEPING = 3  # so a model that reads a weight in every pass unpacks it only thrice
 _PRODUCTS_BEFORE_DROPPING = 16
 
@@ -41,15 +40,19 @@ class Recipe:
 
     def pack(self, values: torch.Tensor) -> Layer:
         weight = (values.mT if self.transposed else values).flatten(0, int(self.stacked > 0))
-        if self.quantize is None:
-            return Linear(weight, backend=self.backend)
-        if self.quantize == "int8":
-            # Activations after SiLU are lopsided, so a zero point buys accuracy.
-            return QuantLinear(weight, backend=self.backend, symmetric=False)
         if self.quantize == "int4" and self.stacked:
             return _symmetric_int4(weight)  # transformers loads no experts with zero points
-        bits = 4 if self.quantize == "int4" else 8
-        return GroupedLinear(weight, bits=bits, group_size=GROUP_SIZE)
+        return quantized_layer(weight, self.quantize, backend=self.backend)
+
+
+def unpacked(layer: Layer, dtype: torch.dtype) -> torch.Tensor:
+    """The matrix [N, K] that a layer multiplies by."""
+    if isinstance(layer, GroupedLinear):
+        return layer.rows(torch.arange(layer.out_features, device="cpu"), dtype=dtype)
+    assert isinstance(layer, Linear | QuantLinear)
+    weight, scale, _ = layer._weights.unpacked()
+    values = weight if scale is None else weight * scale[:, None]
+    return same_kind(torch.empty(0), np.ascontiguousarray(values)).to(dtype)
 
 
 def _symmetric_int4(weight: torch.Tensor) -> Layer:
@@ -118,16 +121,9 @@ class Store:
             return None
 
     def _unpacked(self) -> torch.Tensor:
-        layer = self.layer
+        assert self.layer is not None
         with torch.inference_mode(False):
-            if isinstance(layer, GroupedLinear):
-                rows = layer.rows(torch.arange(layer.out_features, device="cpu"), dtype=self.dtype)
-            else:
-                assert isinstance(layer, Linear | QuantLinear)
-                weight, scale, _ = layer._weights.unpacked()
-                values = weight if scale is None else weight * scale[:, None]
-                rows = same_kind(self.handle, np.ascontiguousarray(values)).to(self.dtype)
-            rows = rows.unflatten(0, (self.recipe.stacked or 1, -1))
+            rows = unpacked(self.layer, self.dtype).unflatten(0, (self.recipe.stacked or 1, -1))
             return (rows.mT if self.recipe.transposed else rows).contiguous().view(self.shape)
 
     def values(self) -> torch.Tensor:

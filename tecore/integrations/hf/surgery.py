@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import functools
 import sys
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from torch import nn
 
 from tecore.api.layers import Layer
+from tecore.api.quantize import GROUP_SIZE
 from tecore.integrations.hf import compressed, experts, fused, rows, state
 from tecore.integrations.hf.overrides import override, remove_overrides
 from tecore.integrations.hf.owners import (
@@ -25,7 +25,8 @@ from tecore.integrations.hf.owners import (
     parameter_of,
 )
 from tecore.integrations.hf.snapshot import Snapshot
-from tecore.integrations.hf.store import DTYPES, GROUP_SIZE, Recipe, Store
+from tecore.integrations.hf.store import DTYPES, Recipe, Store
+from tecore.integrations.hf.stored import StoredWeights
 from tecore.integrations.hf.verdicts import examine
 from tecore.integrations.hf.weight import PackedWeight, packed_parameter
 from tecore.integrations.report import Note, Report
@@ -53,6 +54,7 @@ class Surgery:
         self.stores_keys = False
         self.head = getattr(model, "get_output_embeddings", lambda: None)()
         self.is_transformers = hasattr(type(model), "save_pretrained") and hasattr(model, "config")
+        self.stored = StoredWeights(model)
         self.decodes = False
         self.rollback = contextlib.ExitStack()
 
@@ -152,12 +154,9 @@ class Surgery:
         held, note = module._parameters, self._note(name)
         if any(type(x) is not nn.Parameter or x.dtype != self.dtype for x in held.values()):
             return
-        stored = self._checkpoint and experts.stored_layers(self._checkpoint, name, module)
-        # transformers loads no W8A8 experts, so those could not be saved.
-        quantize = "int8-grouped" if self.quantize == "int8" else self.quantize
+        stored = self.stored.experts(name, experts.by_rows(module))
         count, *sizes = module.down_proj.shape
-        if stored or any(size % GROUP_SIZE for size in sizes):
-            quantize = None
+        quantize = self.quantize if not stored and self._can_quantize(*sizes) else None
         recipe = Recipe(quantize, "te", experts.is_transposed(module), count)
         try:
             layers = stored or [recipe.pack(held[key].detach()) for key in experts.STACKS]
@@ -172,10 +171,8 @@ class Surgery:
         override(module, "forward", fused.ExpertsForward(note))
         self.report.swapped[name] = f"{act} experts, {describe(layers[0])}"
 
-    @functools.cached_property
-    def _checkpoint(self) -> Any:
-        is_loaded = self.is_transformers and self.model.name_or_path
-        return experts.quantised_checkpoint(self.model) if is_loaded else None
+    def _can_quantize(self, *depths: int) -> bool:
+        return self.quantize == "int8" or not any(each % GROUP_SIZE for each in depths)
 
     def _pack(self, owners: list[Owner]) -> None:
         weight, users = parameter_of(owners), [each for each in owners if multiplies(*each[1:])]
@@ -207,11 +204,9 @@ class Surgery:
         name, module, _ = users[0]
         if any(each[1] is self.head for each in users) or type(module).__name__.endswith("Router"):
             return None
-        if self.quantize == "int8":
-            return self.quantize
         depth = weight.shape[0 if is_conv1d(module) else -1]
-        is_router = name.rpartition(".")[2] in ("gate", "router")
-        return None if is_router or depth % GROUP_SIZE else self.quantize
+        is_router = name.rpartition(".")[2] in ("gate", "router") and self.quantize != "int8"
+        return self.quantize if self._can_quantize(depth) and not is_router else None
 
     def _packed(
         self, owners: list[Owner], weight: Any, recipe: Recipe, note: Note
@@ -228,7 +223,8 @@ class Surgery:
         if not weight.numel() or weight._backward_hooks:
             return "its weight is empty, or has hooks"
         try:
-            layer = recipe.pack(weight.detach())
+            stored = None if recipe.transposed else self.stored.linear(owners[0][0], weight)
+            layer = stored or recipe.pack(weight.detach())
         except ValueError as error:
             return str(error)
         store = Store(layer, weight.dtype, recipe, note)
