@@ -5,7 +5,6 @@ Dynamo is told to trace the function here in place of `__call__`, so eager calls
 
 from __future__ import annotations
 
-import itertools
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -13,31 +12,33 @@ from typing import Any
 import torch
 
 from tecore.api.layers import Layer, QuantLinear
+from tecore.integrations.custom_ops import define, new_number, owner_of
 from tecore.runtime.torch_tensors import NO_GRADIENT
 
-_layers: weakref.WeakValueDictionary[int, Layer] = weakref.WeakValueDictionary()
 _numbers: weakref.WeakKeyDictionary[Layer, int] = weakref.WeakKeyDictionary()
-_counter = itertools.count()
 
 
-@torch.library.custom_op("tecore_private::layer", mutates_args=())
-def _call(
-    number: int, arrays: list[torch.Tensor], scalars: list[float], names: str, n: int
-) -> torch.Tensor:
+def _run(number: int, arrays: Any, scalars: Any, names: str, n: int) -> torch.Tensor:
     """`names` are those of the arrays after x, then those of the scalars."""
     x, *rest = (each.detach() for each in arrays)
-    return _layers[number](x, **dict(zip(names.split(), [*rest, *scalars], strict=True)))
+    return owner_of(number)(x, **dict(zip(names.split(), [*rest, *scalars], strict=True)))
 
 
-@_call.register_fake
-def _(number: int, arrays: Any, scalars: Any, names: str, n: int) -> torch.Tensor:
-    return arrays[0].new_empty(*arrays[0].shape[:-1], n)
-
-
-@torch.library.custom_op("tecore_private::no_gradient", mutates_args=())
-def _no_gradient(gradient: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """An op, so that it raises when the backward pass runs and not when that is traced."""
+def _refuse(*_: Any) -> None:
     raise RuntimeError(f"{NO_GRADIENT}, and this backward pass goes through one")
+
+
+_call = define(
+    "layer(int number, Tensor[] arrays, Scalar[] scalars, str names, int n) -> Tensor",
+    _run,
+    lambda number, arrays, scalars, names, n: arrays[0].new_empty(*arrays[0].shape[:-1], n),
+)
+# An op, so that it raises when the backward pass runs and not when that is traced.
+_no_gradient = define(
+    "no_gradient(Tensor gradient, Tensor like) -> Tensor",
+    _refuse,
+    lambda gradient, like: torch.empty_like(like),
+)
 
 
 def _remember(ctx: Any, inputs: Any, output: Any) -> None:
@@ -50,15 +51,13 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> Any:
     return None, refusals, ctx.no_scalars, None, None
 
 
-_no_gradient.register_fake(lambda gradient, like: torch.empty_like(like))
-_call.register_autograd(_backward, setup_context=_remember)
+torch.library.register_autograd(_call, _backward, setup_context=_remember)
 
 
 @torch.compiler.assume_constant_result
 def _number_of(layer: Layer) -> int:
     if layer not in _numbers:
-        _numbers[layer] = number = next(_counter)
-        _layers[number] = layer
+        _numbers[layer] = new_number(layer)
     return _numbers[layer]
 
 

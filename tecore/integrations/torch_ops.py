@@ -13,6 +13,7 @@ import torch
 from tecore import catalog, ops
 from tecore.api.rowwise import builtin
 from tecore.catalog.definition import find_built_in
+from tecore.integrations.custom_ops import define
 from tecore.runtime.abi import PlanHeader, PlanRequest
 from tecore.runtime.torch_tensors import NO_GRADIENT
 
@@ -25,8 +26,6 @@ _ALSO_WRITTEN = {
 }
 _BY_ANNOTATION = {"Array": "Tensor", "Array | None": "Tensor?", "None": "()"}
 _BY_NAME = {"dtype": "ScalarType", "output_type": "ScalarType", "num_req": "SymInt"}
-
-_library = torch.library.Library("tecore", "DEF")
 
 
 def _manages_handlers(name: str) -> bool:
@@ -61,8 +60,7 @@ def _refuse_gradient(name: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _define(schema: str, function: Callable[..., Any]) -> None:
-    """`torch.library.custom_op` would do this too, at several times the cost for each call."""
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    name = schema.partition("(")[0]
 
     def kernel(*arguments: Any) -> Any:
         if torch.is_grad_enabled():
@@ -77,18 +75,14 @@ def _define(schema: str, function: Callable[..., Any]) -> None:
         seq_lens = arguments[4]  # the plan is the only result that is returned
         return seq_lens.new_empty(len(PlanHeader) + seq_lens.shape[0] * len(PlanRequest))
 
-    _library.impl(name, kernel, "CPU")
-    torch.library.register_fake(f"tecore::{name}", fake, lib=_library)
+    define(schema, kernel, fake, "tecore")
 
 
-def _define_handler_op(schema: str) -> None:
-    name = _library.define(schema)
-    _library.impl(name, getattr(ops, name), "CompositeExplicitAutograd")
-
+def _define_handler_op(name: str) -> None:
     def fake(*_: Any) -> None:
         raise RuntimeError(f"torch.ops.tecore.{name} cannot be traced; call it outside the graph")
 
-    torch.library.register_fake(f"tecore::{name}", fake, lib=_library)
+    define(_schema_of(name), getattr(ops, name), fake, "tecore", "CompositeExplicitAutograd")
 
 
 def _define_rowwise(name: str) -> None:
@@ -106,7 +100,7 @@ def _define_rowwise(name: str) -> None:
 
 for _name in ops.__all__:
     if _manages_handlers(_name):
-        _define_handler_op(_schema_of(_name))
+        _define_handler_op(_name)
     elif _name != "handler_info":
         _define(_schema_of(_name), getattr(ops, _name))
 for _name in catalog.all_ops():

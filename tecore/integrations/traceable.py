@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import weakref
 from typing import Any
 
 import torch
@@ -11,28 +9,8 @@ import torch
 import tecore
 from tecore.api.layers import Layer
 from tecore.api.rowwise import builtin
+from tecore.integrations.custom_ops import define, new_handle, traced_product
 
-_layers: weakref.WeakValueDictionary[int, Layer] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
-_library = torch.library.Library("tecore_private", "DEF")
-
-
-def define(schema: str, kernel: Any, fake: Any) -> Any:
-    name = _library.define(schema)
-    _library.impl(name, kernel, "CPU")
-    torch.library.register_fake(f"tecore_private::{name}", fake, lib=_library)
-    return getattr(torch.ops.tecore_private, name).default
-
-
-def _run(layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return layer(x) if bias is None else layer._with_bias(x, bias)
-
-
-_linear = define(
-    "linear(Tensor x, Tensor handle, int out_features, Tensor? bias=None) -> Tensor",
-    lambda x, handle, _, bias=None: _run(_layers[handle.item()], x, bias),
-    lambda x, handle, out_features, *_: x.new_empty((*x.shape[:-1], out_features)),
-)
 _rms_norm = define(
     "rms_norm(Tensor x, Tensor? weight, float eps) -> Tensor",
     tecore.rms_norm,
@@ -58,19 +36,20 @@ _rowwise = define(
 
 
 class TraceableLayer:
+    """A layer that takes its bias with each call, and that a cached graph can find again."""
+
     def __init__(self, layer: Layer) -> None:
         self.layer, self.out_features = layer, layer.out_features
-        number = next(_numbers)
-        _layers[number] = layer
-        # A tensor is an input of the graph. An int would be baked into graphs that are cached on
-        # disk, and mean another layer in the next process.
-        self.handle = torch.tensor(number, device="cpu")
+        self.handle = new_handle(self)
+
+    def product(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return self.layer(x) if bias is None else self.layer._with_bias(x, bias)
 
     def __call__(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         """vLLM gives `bias` with each call, since only one tensor-parallel rank may add it."""
         if torch.compiler.is_compiling():
-            return _linear(x, self.handle, self.out_features, bias)
-        return _run(self.layer, x, bias)
+            return traced_product(x, self.handle, self.out_features, bias)
+        return self.product(x, bias)
 
     def describe(self) -> str:
         return describe(self.layer)

@@ -208,7 +208,7 @@ def _on_tecore(
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     requests, terms = _requests(attention_mask, bias, shape, bool(causal) and not eager)
     if requests is None:
-        return "a query sees no key, and torch gives it the mean of all values"
+        return "a query sees no key, or there are more causal queries than keys"
     blocks = paging.found_in_layer(key, requests, terms is None) if is_paged else None
     blocks = blocks or _packed(module, dense(key), dense(value), requests)
     features = {"scale": scaling, "softcap": softcap or 0.0}

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-import itertools
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,15 +16,13 @@ from tecore.api.layers import Layer, Linear, QuantLinear, check_finite
 from tecore.api.quantize import GROUP_SIZE, quantized_layer
 from tecore.catalog.grouped import quantiser_of
 from tecore.formats.weights import coded
+from tecore.integrations.custom_ops import new_handle
 from tecore.integrations.report import Note
 from tecore.runtime.arrays import as_numpy, dtype_name, same_kind
 
 DTYPES = torch.bfloat16, torch.float16, torch.float32
 _READS_BEFORE_KEEPING = 3  # so a model that reads a weight in every pass unpacks it only thrice
 _PRODUCTS_BEFORE_DROPPING = 16
-
-by_handle: weakref.WeakValueDictionary[int, Store] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -78,9 +74,7 @@ class Store:
 
     def _register(self) -> None:
         Store.changes += 1
-        by_handle[number := next(_numbers)] = self
-        with torch.inference_mode(False):
-            self.handle = torch.tensor(number, device="cpu")
+        self.handle = new_handle(self)
 
     @classmethod
     def holding(cls, values: torch.Tensor, recipe: Recipe, note: Note) -> Store:

@@ -1,7 +1,7 @@
 """The quantised weights of the checkpoint that a model came from.
 
-On a CPU, transformers turns FP8 layers and all quantised experts into floats as it loads them. These
-are the codes that it read, wherever the model still has exactly their values.
+On a CPU, transformers turns FP8 layers and all quantised experts into floats as it loads them.
+These are the codes that it read, wherever the model still has exactly their values.
 """
 
 from __future__ import annotations

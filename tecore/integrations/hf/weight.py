@@ -14,9 +14,9 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
+from tecore.integrations.custom_ops import define, owner_of, traced_product
 from tecore.integrations.hf.direct import why_not_direct
-from tecore.integrations.hf.store import Store, by_handle
-from tecore.integrations.traceable import define
+from tecore.integrations.hf.store import Store
 
 aten = torch.ops.aten
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int]  # shape, strides and offset
@@ -123,7 +123,7 @@ class TraceableWeight(PackedWeight):
         whole, transposed, geometry, dtype = context
         fields = {"_whole": whole, "_transposed": transposed, **inner}
         if type(handle := inner["_handle"]) is torch.Tensor:
-            fields["_store"] = by_handle[int(handle)]
+            fields["_store"] = owner_of(handle)
         return TraceableWeight(geometry, dtype, **fields)
 
     def _stable_hash_for_caching(self) -> str:
@@ -156,19 +156,14 @@ def is_whole(tensor: Any) -> bool:
 
 # What a traced graph calls.
 
-_traced_product = define(
-    "packed_product(Tensor x, Tensor handle, int n, Tensor? bias) -> Tensor",
-    lambda x, handle, n, bias: by_handle[handle.item()].product(x, bias),
-    lambda x, handle, n, bias: x.new_empty((*x.shape[:-1], n)),
-)
 _traced_rows = define(
     "packed_rows(Tensor ids, Tensor handle, int k, ScalarType dtype) -> Tensor",
-    lambda ids, handle, *_: _rows(by_handle[handle.item()], ids),
+    lambda ids, handle, *_: _rows(owner_of(handle), ids),
     lambda ids, handle, k, dtype: ids.new_empty((*ids.shape, k), dtype=dtype),
 )
 _traced_values = define(
     "packed_values(Tensor handle, int[] shape, ScalarType dtype) -> Tensor",
-    lambda handle, *_: by_handle[handle.item()].read("a compiled graph").clone(),
+    lambda handle, *_: owner_of(handle).read("a compiled graph").clone(),
     lambda handle, shape, dtype: handle.new_empty(shape, dtype=dtype),
 )
 
@@ -288,7 +283,7 @@ def _mm(x: Any, weight: Any, bias: Any = None) -> Any:
     if any(each.dtype != weight.dtype for each in (x, bias) if each is not None):
         return NotImplemented
     if _is_traced(weight):
-        return _traced_product(x, weight._handle, weight.shape[1], bias)
+        return traced_product(x, weight._handle, weight.shape[1], bias)
     return weight._store.product(x.detach(), None if bias is None else bias.detach())
 
 
