@@ -1,7 +1,7 @@
 """Time transformers or vLLM with and without tecore, one after the other.
 
     python examples/benchmark_integrations.py transformers
-    python examples/benchmark_integrations.py generate --tokens 128
+    python examples/benchmark_integrations.py generate --tokens 128 --quantize int8
     python examples/benchmark_integrations.py encoder --dtype float32 --tokens 128
     .venv-vllm/bin/python examples/benchmark_integrations.py vllm
 
@@ -57,7 +57,7 @@ def measure_transformers(variant, options):
     torch.set_grad_enabled(False)
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
     if variant != "plain":
-        tecore.torch.accelerate(model, "int8" if variant == "tecore-int8" else None)
+        tecore.torch.accelerate(model, "int8" if variant == "tecore-int8" else options.quantize)
     if options.hooks:  # which keep it off Decoder's step
         model.get_input_embeddings().register_forward_hook(lambda *_: None)
     texts = torch.tensor(token_ids(options.model)[: 2 * options.tokens]).view(2, 1, -1)
@@ -86,7 +86,7 @@ def measure_generate(variant, options):
         return measure_transformers(variant, options)
     import tecore
 
-    decoder = tecore.Decoder(options.model)
+    decoder = tecore.Decoder(options.model, options.quantize)
     sequence = decoder.sequence()
     first = decoder.extend([sequence], [token_ids(options.model)[: options.tokens]])
 
@@ -178,6 +178,7 @@ def main():
     parser.add_argument("engine", choices=engines)
     parser.add_argument("--model", help=f"{DECODER} by default, or {ENCODER}")
     parser.add_argument("--hooks", action="store_true", help="run transformers module by module")
+    parser.add_argument("--quantize", help="for `generate` and `transformers`, as in `accelerate`")
     parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float16", "float32"))
     parser.add_argument("--tokens", type=int, default=2048, help="a multiple of 128")
     parser.add_argument("--steps", type=int, default=32, help="tokens to decode")

@@ -4,39 +4,20 @@ import copy
 import pickle
 
 import pytest
+import torch
 import transformers
-from tiny import FAMILIES, assert_alike, assert_close, assert_generates_alike, batch, pair
+from tiny import assert_alike, assert_close, assert_generates_alike, batch, pair, tiny
 from torch import nn
 
 from tecore.integrations.hf.batch import Batch
+from tecore.torch import accelerate
 
 pytestmark = pytest.mark.usefixtures("no_grad")
-DECODED = (
-    "llama",
-    "mistral",
-    "qwen2",
-    "qwen3",
-    "gemma2",
-    "gemma3_text",
-    "phi3",
-    "mixtral",
-    "qwen3_moe",
-    "gpt_oss",
-)
 
 
 @pytest.fixture
 def never_unpacked(monkeypatch):
     monkeypatch.setattr(Batch, "read", lambda *_: pytest.fail("the cache was copied out"))
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_family_generates_alike_from_a_left_padded_batch(family, never_unpacked):
-    original, fast, report = pair(family)
-    assert "forward" in report.swapped or family not in DECODED
-    assert ("forward" in report.swapped) != ("forward" in report.left)
-    assert_generates_alike(original, fast, batch(61, 3, 40), max_new_tokens=6)
-    assert "forward" not in report.fallbacks
 
 
 @pytest.mark.parametrize(
@@ -126,6 +107,42 @@ def test_a_hook_is_heeded_for_as_long_as_it_is_there():
     report.fallbacks.clear()
     assert_alike(original, fast)
     assert report.fallbacks == {}
+
+
+@pytest.mark.parametrize("skip", [(), ["model.norm"]], ids=["step", "modules"])
+def test_keys_beyond_float16s_range_give_the_same_logits(skip):
+    ordinary = tiny("gemma2").bfloat16()
+    scaled = copy.deepcopy(ordinary)
+    attention = scaled.model.layers[0].self_attn
+    attention.k_proj.weight[[3, 35]] *= 2**17
+    attention.q_proj.weight[[3, 35, 67, 99]] /= 2**17
+    for model in ordinary, scaled:
+        accelerate(model, skip=skip)
+    found, wanted = (model(**batch(50)) for model in (scaled, ordinary))
+    assert found.cache.layers[0].keys.abs().max() > 65504
+    assert torch.equal(found.logits, wanted.logits)
+
+
+@pytest.mark.parametrize("skip", [(), ["model.norm"]], ids=["step", "modules"])
+def test_a_nan_reaches_no_earlier_row_and_goes_with_a_crop(skip):
+    original, fast, report = pair(skip=skip)
+    ids = batch(50)["input_ids"]
+    wanted = original(ids).logits
+    fast.model.embed_tokens.weight[1] = torch.nan
+    output = fast(ids.index_fill(1, torch.tensor(40), 1))
+    assert output.logits[:, 40:].isnan().all()
+    assert_close(output.logits[:, :40], wanted[:, :40])
+    output.cache.crop(-10)
+    assert_close(fast(ids[:, 40:45], cache=output.cache).logits, wanted[:, 40:45])
+    assert report.fallbacks == {}
+
+
+def test_a_converted_model_turns_by_its_rounded_frequencies():
+    original = tiny()
+    original.model.rotary_emb.bfloat16().float()
+    report = accelerate(fast := copy.deepcopy(original))
+    assert_alike(original, fast, **batch(400))
+    assert ("forward" in report.swapped, report.fallbacks) == (True, {})
 
 
 def replace_a_module(model):

@@ -33,8 +33,10 @@ VOCABULARY = 101
 
 def disturbed(model):
     """Biases start at zero and norms at one, which would hide faults."""
-    for parameter in model.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
+    saved = model.state_dict()
+    buffers = [x for name, x in model.named_buffers() if name in saved and x.is_floating_point()]
+    for each in *model.parameters(), *buffers:
+        each.data += 0.1 * torch.randn_like(each)
     return model.eval()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,6 +18,16 @@ class Parts(Protocol):
     def linear(self, name: str) -> Any: ...
     def experts(self, name: str) -> Any: ...
     def tensor(self, name: str) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class _Stack(Packed):
+    """One of the two layers of experts that exist already."""
+
+    index: int
+
+    def format(self, k: int) -> str:
+        return Packed(self.existing._layers[self.index]).format(k)
 
 
 class LiveCheckpoint(Checkpoint):
@@ -41,8 +52,8 @@ class LiveCheckpoint(Checkpoint):
         return stored.astype(np.float32) + np.float32(plus_one)
 
     def _experts(self, module: str, layout: ExpertLayout) -> tuple[Matrix, Matrix]:
-        form = Packed(self._parts.experts(module))
+        experts = self._parts.experts(module)
         return (
-            Matrix(module, layout.count * layout.up_rows, layout.hidden, form, dict),
-            Matrix(module, layout.count * layout.hidden, layout.inner, form, dict),
+            Matrix(module, layout.count * layout.up_rows, layout.hidden, _Stack(experts, 0), dict),
+            Matrix(module, layout.count * layout.hidden, layout.inner, _Stack(experts, 1), dict),
         )
