@@ -13,6 +13,7 @@ from torch import nn
 from tecore.api.grouped import GroupedLinear
 from tecore.api.layers import Layer, QuantLinear
 from tecore.integrations.hf.experts import STACKS
+from tecore.integrations.hf.store import DTYPES
 from tecore.integrations.hf.verdicts import twin_of
 from tecore.integrations.hf.weight import PackedWeight, is_whole
 from tecore.integrations.quantised import compressed_config, quantised_layer
@@ -42,16 +43,18 @@ def read_layers(model: nn.Module) -> dict[nn.Module, Layer] | str:
 
 
 def _read_layer(module: nn.Module) -> Layer:
-    from compressed_tensors.quantization.lifecycle.forward import quantize
+    from compressed_tensors.compressors import BaseCompressor
 
     if not isinstance(module, nn.Linear):
         raise ValueError("it is not a linear layer")
     scheme, tensors = module.quantization_scheme, module.state_dict()
     weight = tensors.get("weight")
-    if weight is not None and weight.is_floating_point() and scheme.weights.type == "int":
+    if weight is not None and weight.dtype in DTYPES:
         # Its first forward pass decompressed it, and left the scales.
-        grid = tensors["weight_scale"].float(), tensors.get("weight_zero_point")
-        tensors["weight"] = quantize(weight.float(), *grid, scheme.weights, dtype=torch.int8)
+        compressor = BaseCompressor.get_value_from_registry(
+            getattr(scheme.format, "value", scheme.format)
+        )
+        tensors = compressor.compress({**tensors, "weight": weight.float()}, scheme)
     config = compressed_config(scheme.model_dump(mode="json"))
     return quantised_layer(config, tensors, module.out_features, module.in_features)
 
@@ -134,18 +137,22 @@ def _store_experts(model: nn.Module, state: dict[str, Any], stacks: list[str]) -
     from transformers.core_model_loading import revert_weight_conversion
 
     family = twin_of(model, _weight_conversions=None)  # whatever form this one was loaded from
+    packed = (state[name] for name in stacks)
+    layers: list[Any] = [
+        x._store.settled() if isinstance(x, PackedWeight) else None for x in packed
+    ]
+    if not all(map(_has_codes, layers)):
+        return None
+    is_grouped = any(0 < _group_size(each) < each.in_features for each in layers)
     schemes, tensors = [], dict[str, torch.Tensor]()
-    for name in stacks:
+    for name, layer in zip(stacks, layers, strict=True):
         given, parts = state[name], 2 if name.endswith(STACKS[0]) else 1
-        layer: Any = given._store.settled() if isinstance(given, PackedWeight) else None
-        if not _has_codes(layer):
-            return None
         # Each matrix's number goes through the renaming in its place.
         count = len(given) * parts
         named = revert_weight_conversion(family, {name: torch.arange(count).view(-1, parts, 1)})
         if len(named) != count or given.shape != given._store.shape:
             return None
-        grid, rows = _grid_of(layer), layer.out_features // count
+        grid, rows = _grid_of(layer, is_grouped), layer.out_features // count
         for key, number in named.items():
             own = slice(int(number) * rows, (int(number) + 1) * rows)
             scheme, stored = _stored_codes(grid, given.dtype, own)
@@ -186,7 +193,7 @@ def _stored(layer: Any, dtype: torch.dtype) -> tuple[dict[str, Any], dict[str, t
     """A layer's scheme, and its tensors."""
     if isinstance(layer, QuantLinear):
         return _stored_int8(layer)
-    return _stored_codes(_grid_of(layer), dtype, slice(None))
+    return _stored_codes(_grid_of(layer, _group_size(layer) > 0), dtype, slice(None))
 
 
 def _stored_int8(layer: QuantLinear) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
@@ -216,14 +223,18 @@ class _Grid(NamedTuple):
     order: np.ndarray | None = None
 
 
-def _grid_of(layer: Any) -> _Grid:
+def _group_size(layer: Any) -> int:
+    """0 for a scale to each row."""
+    return layer._weights.format.scale[0].span if isinstance(layer, GroupedLinear) else 0
+
+
+def _grid_of(layer: Any, is_grouped: bool) -> _Grid:
     """transformers loads no W8A8 experts, so those are saved as W8A16, with the same weights."""
     if isinstance(layer, QuantLinear):
         weight, scale, _ = layer._weights.unpacked()
         assert scale is not None
         return _Grid(weight.view(np.uint8) ^ 0x80, scale[:, None])
-    form = layer._weights.format
-    return _Grid(*layer._codes(), form.bits, bool(form.scale[0].span), layer._weights.order)
+    return _Grid(*layer._codes(), layer._weights.format.bits, is_grouped, layer._weights.order)
 
 
 def _stored_codes(

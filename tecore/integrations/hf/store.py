@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from tecore.api import dispatch
+from tecore.api.fp8 import Fp8Linear
 from tecore.api.grouped import GroupedLinear
 from tecore.api.layers import Layer, Linear, QuantLinear, check_finite
 from tecore.api.quantize import GROUP_SIZE, quantized_layer
@@ -45,9 +46,14 @@ def unpacked(layer: Layer, dtype: torch.dtype) -> torch.Tensor:
     """The matrix [N, K] that a layer multiplies by."""
     if isinstance(layer, GroupedLinear):
         return layer.rows(torch.arange(layer.out_features, device="cpu"), dtype=dtype)
-    assert isinstance(layer, Linear | QuantLinear)
-    weight, scale, _ = layer._weights.unpacked()
-    values = weight if scale is None else weight * scale[:, None]
+    if isinstance(layer, Fp8Linear):
+        codes, scales = layer._weights.unpacked()
+        groups = np.arange(layer.in_features) // layer._weights.format.block
+        values = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float32) * scales[:, groups]
+    else:
+        assert isinstance(layer, Linear | QuantLinear)
+        weight, scale, _ = layer._weights.unpacked()
+        values = weight if scale is None else weight * scale[:, None]
     return same_kind(torch.empty(0), np.ascontiguousarray(values)).to(dtype)
 
 

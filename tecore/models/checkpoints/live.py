@@ -8,8 +8,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tecore.models.checkpoints.base import Checkpoint, ExpertLayout, check_shape
+from tecore.models.checkpoints.base import Checkpoint, ExpertLayout
 from tecore.models.matrices import Matrix, Packed
+from tecore.models.tensors import check_shape
 
 
 class Parts(Protocol):
