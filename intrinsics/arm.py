@@ -43,7 +43,8 @@ class NeonUnit(VectorUnit):
 
 
 def vector_unit(target: Target) -> NeonUnit:
-    return NeonUnit(lanes=4, wrapper_files=("arm.ll",), has_bf16="bf16" in target.features)
+    has_bf16 = "bf16" in target.features
+    return NeonUnit(lanes=4, copies_freely=False, wrapper_files=("arm.ll",), has_bf16=has_bf16)
 
 
 def _bfmmla(acc: Expr, a: Expr, b: Expr) -> Expr:
@@ -98,11 +99,11 @@ def micro_kernels(target: Target, dtype: str) -> list[MicroKernel]:
 
 
 def grouped_kernels(target: Target) -> list[MicroKernel]:
-    # Of 32 registers: 16 accumulators, 4 or 2 of weights, as many of packed bytes, and 4 or 8 of
-    # activations. The float32 totals stay in L1.
+    # Of 32 registers, unpacking takes 16 accumulators, 4 or 2 of weights, as many of packed bytes,
+    # and 4 or 8 of activations. Afterwards, 12 accumulators leave room for their float32 totals.
     kernels = {
-        "i8mm": MicroKernel(SMMLA, 8, 8, 4, 24, unpacking_tile=(8, 8)),
-        "dotprod": MicroKernel(SDOT, 4, 16, 4, 24, unpacking_tile=(8, 8)),
+        "i8mm": MicroKernel(SMMLA, 8, 8, 4, 24, unpacking_tile=(8, 8), scaling_tile=(6, 8)),
+        "dotprod": MicroKernel(SDOT, 4, 16, 4, 24, unpacking_tile=(8, 8), scaling_tile=(3, 16)),
     }
     plain = MicroKernel(replace(SMLAL, b_dtype="uint8"), 4, 16, 4, 24, unpacking_tile=(4, 8))
     return [*(kernel for feature, kernel in kernels.items() if feature in target.features), plain]

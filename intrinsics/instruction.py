@@ -68,7 +68,7 @@ class MicroKernel:
     value_panel: int = 16  # dimensions that the V cache interleaves
     value_spans_block: bool = False  # a V panel runs through a whole block, not 16 tokens
     unpacking_tile: tuple[int, int] = (0, 0)  # leaves registers to unpack grouped weights in
-    scaling_tile: tuple[int, int] | None = None  # leaves registers for their float32 totals
+    scaling_tile: tuple[int, int] | None = None  # for those that are unpacked, with their totals
 
     @property
     def name(self) -> str:

@@ -106,6 +106,7 @@ class VectorUnit(ABC):
     lanes: int  # of float32 in a register
     weaves: bool = False
     fuses: bool = True  # whether `multiply_add` rounds only once
+    copies_freely: bool = True  # whether a load's broadcast, or a register's copy, takes no pipe
     wrapper_files: tuple[str, ...] = ()
 
     @property

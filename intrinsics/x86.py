@@ -171,14 +171,15 @@ def _pmaddubsw(isa: str, lanes: int) -> Instruction:
     return Instruction(f"{isa}-pmaddubsw", "int8", "uint8", 1, lanes, 4, implement, widen=widen)
 
 
-def _pmaddwd(isa: str, lanes: int) -> Instruction:
+def _pmaddwd(isa: str, lanes: int, b_dtype: str = "int8") -> Instruction:
     """Exact int8 without VNNI: both sides are 16 bits wide, where pmaddubsw would saturate."""
 
     def implement(acc: Expr, a: Expr, b: Expr) -> Expr:
-        name, dtype = f"tecore_pmaddwd{lanes}", f"int32x{lanes}"
+        in_place = "_in_place" * (lanes == 8 and b_dtype == "uint8")  # for grouped weights' tile
+        name, dtype = f"tecore_pmaddwd{in_place}{lanes}", f"int32x{lanes}"
         return tirx.call_pure_extern(dtype, name, acc, _broadcast_word(a, lanes), cast(b, "int16"))
 
-    return Instruction(f"{isa}-pmaddwd", "int16", "int8", 1, lanes, 2, implement)
+    return Instruction(f"{isa}-pmaddwd", "int16", b_dtype, 1, lanes, 2, implement)
 
 
 _VNNI = {"avx512vnni", "avxvnni"}
@@ -215,23 +216,22 @@ def micro_kernels(target: Target, dtype: str) -> list[MicroKernel]:
 def grouped_kernels(target: Target) -> list[MicroKernel]:
     lanes = vector_unit(target).lanes
     # AVX-512: 6 x 4 accumulators as above, or 8 x 2 beside the packed bytes and their masks.
-    # AVX2: 5 x 2 and a product, or 4 x 2 likewise. SSE2: 4 x 2, or 2 x 2.
-    isa, rows, columns, accumulators, unpacking = {
-        16: ("avx512", 6, 64, 28, (8, 32)),
-        8: ("avx2", 5, 16, 12, (6, 16)),
-        4: ("sse2", 4, 8, 10, (2, 8)),
+    # AVX2: 6 x 2 only just fit, in the order that the grouped tile keeps to. SSE2: 4 x 2, or 2 x 2.
+    isa, rows, columns, accumulators, unpacking, scaling = {
+        16: ("avx512", 6, 64, 28, (8, 32), None),
+        8: ("avx2", 5, 16, 12, (6, 16), (6, 16)),
+        4: ("sse2", 4, 8, 10, (2, 8), None),
     }[lanes]
 
     def kernel(instruction: Instruction) -> MicroKernel:
-        return MicroKernel(
-            instruction, rows, columns, lanes, accumulators, unpacking_tile=unpacking
-        )
+        plain = MicroKernel(instruction, rows, columns, lanes, accumulators)
+        return replace(plain, unpacking_tile=unpacking, scaling_tile=scaling)
 
-    # Beside so few instructions, storing the totals after each chunk would cost a sixth more.
-    scaling = (6, 32) if lanes == 16 else None
-    vnni = replace(kernel(_dpbusd(lanes, "int8", "uint8")), scaling_tile=scaling)
+    vnni = kernel(_dpbusd(lanes, "int8", "uint8"))
+    if lanes == 16:  # beside so few instructions, storing the totals would cost a sixth more
+        vnni = replace(vnni, scaling_tile=(6, 32))
     return [
         *([vnni] if target.features & _VNNI else []),
         *([kernel(_pmaddubsw(isa, lanes))] if lanes > 4 else []),
-        kernel(replace(_pmaddwd(isa, lanes), b_dtype="uint8")),
+        kernel(_pmaddwd(isa, lanes, "uint8")),
     ]

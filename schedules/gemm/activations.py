@@ -88,8 +88,8 @@ class Activations:
 
     @property
     def _copies(self) -> int:
-        """Of each word. Where an instruction has several rows, a broadcast cannot spread them."""
-        return self.instruction.columns if self.instruction.rows > 1 else 1
+        """Of each word: a register full, where a broadcast would cost more than a load."""
+        return 1 if self.unit.copies_freely else self.unit.lanes // self.instruction.rows
 
     @property
     def _code_bytes(self) -> int:
@@ -125,7 +125,8 @@ class Activations:
 
     def _spread(self, words: Pointer) -> Expr:
         m, n = self.instruction.rows, self.instruction.columns
-        return ir.splat(words.load(0, m * self._copies), m * n)
+        count = m * self._copies
+        return ir.pick(words.load(0, count), (lane % count for lane in range(m * n)))
 
     def quantise(
         self, values: Pointer, chunks: Expr, block: Pointer, slice_stride: Expr, row: Expr

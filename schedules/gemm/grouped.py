@@ -15,7 +15,6 @@ from typing import NamedTuple
 from tvm import tirx
 
 from tecore import intrinsics, ir
-from tecore.catalog.grouped import grouped_product
 from tecore.catalog.spec import Config, Spec
 from tecore.formats.format import CHUNK
 from tecore.formats.panels import Panels
@@ -33,10 +32,10 @@ from tecore.schedules.gemm.grouped_tile import (
     GroupedTile,
     IntegerScaledTile,
     Operands,
+    Pressure,
 )
 from tecore.schedules.gemm.knobs import common_knobs
 from tecore.schedules.gemm.product import Product
-from tecore.schedules.gemm.tile import rows_of
 from tecore.schedules.gemm.tile_shapes import TileRows, TileShape
 from tecore.schedules.gemm.unpacking import ChunkReader, UnpackedReader, embed_grid
 from tecore.schedules.rowwise.sweeps import Sink
@@ -56,6 +55,14 @@ class _Source(NamedTuple):
     # By the chunk of the block: the streams to fetch from memory, and those to bring into L1.
     streams: Callable[[Expr], tuple[Sequence[Pointer], Sequence[Pointer]]]
     unpacked: bool
+
+
+class _Corner(NamedTuple):
+    """A tile's first row and first panel, and the distance between its panels."""
+
+    row: Expr
+    panel: Expr
+    spacing: Expr = 1
 
 
 def _kernels(spec: Spec, target: Target) -> dict[str, MicroKernel]:
@@ -190,7 +197,6 @@ class GroupedProduct(Product):
             )
 
     def multiply(self, rows: Expr, weights: Pointer, panels: Expr) -> None:
-        ir.note_definition([grouped_product(self.panels.format.span)[1]])
         self.weights, self.count = weights, panels
         self.panel_bytes = self.room.panel_bytes
         too_few = self.many.count(rows) < self.context.knob("unpack_tiles")
@@ -210,9 +216,9 @@ class GroupedProduct(Product):
                 results = self.room.results + (row * self.room.results_stride + panel * columns)
                 results.store(0, results.load(0, columns) * scales)
 
-    def _strip(self, first: Expr, count: int) -> list[Pointer]:
-        """Adjacent panels. Past the last one, it is repeated, and the results go unused."""
-        chosen = (tirx.min(first + each, self.count - 1) for each in range(count))
+    def _strip(self, first: Expr, count: int, spacing: Expr = 1) -> list[Pointer]:
+        """Panels `spacing` apart. Past the last one, it is repeated, and the results go unused."""
+        chosen = (tirx.min(first + each * spacing, self.count - 1) for each in range(count))
         return [(self.weights + each * self.panel_bytes).fixed() for each in chosen]
 
     def _readers(self, strip: Sequence[Pointer], chunk: Expr) -> list[ChunkReader]:
@@ -233,27 +239,25 @@ class GroupedProduct(Product):
         chunks, block = self._block_length(ir.select(alone, 1 << 30, _DIRECT_CHUNKS))
         # The knob is for one row. Fewer streams each look further ahead.
         distance = knob("prefetch_bytes") * (self.few.widest // columns) // streams
-        ahead = ir.let(tirx.min(ir.select(alone, distance, block * step), self.panel_bytes))
-        # The tiles share the fetching. At the end of its panel, a stream moves to the next strip.
-        wrap = ir.let((streams - 1) * self.panel_bytes)
-        with ir.loop(0, self.count, streams) as first, ir.loop(0, chunks, block) as start:
+        ahead = ir.let(ir.select(alone, distance, block * step))
+        # Each stream walks adjacent panels: one long run of memory, however short K is.
+        spacing = ir.let(ir.ceil_div(self.count, streams))
+        with ir.loop(spacing) as first, ir.loop(0, chunks, block) as start:
             with self.few.each(rows, tiles) as (turn, top, height):
+                # The tiles share the fetching.
                 opening = ir.let(start * step + ahead + turn * block * step // tiles)
                 advance = ir.let(ir.ceil_div(step, tiles))
                 for shape in self.few.dispatch(height, "stream"):
-                    strip = self._strip(first, shape.columns // columns)
-                    source = self._streamed(strip, start, opening, advance, wrap)
-                    self._run_tile(shape, top, first, start, block, source)
+                    strip = self._strip(first, shape.columns // columns, spacing)
+                    source = self._streamed(strip, start, opening, advance)
+                    self._run_tile(shape, _Corner(top, first, spacing), start, block, source)
 
-    def _streamed(
-        self, strip: list[Pointer], start: Expr, opening: Expr, advance: Expr, wrap: Expr
-    ) -> _Source:
+    def _streamed(self, strip: list[Pointer], start: Expr, opening: Expr, advance: Expr) -> _Source:
         """The panels themselves. Each is fetched from `opening` on, `advance` bytes a chunk."""
         near = self.context.knob("near_chunks")
 
         def streams(nth: Expr) -> tuple[list[Pointer], list[Pointer]]:
-            at = ir.let(opening + nth * advance)
-            at = ir.opaque(at + ir.select(at < self.panel_bytes, 0, wrap))
+            at = ir.opaque(opening + nth * advance)
             soon = (start + nth + near) * self.panels.chunk_bytes
             return [each + at for each in strip], [each + soon for each in strip if near]
 
@@ -282,7 +286,7 @@ class GroupedProduct(Product):
                 readers = partial(self._buffer_readers, buffer)
                 source = _Source(readers, 0, lambda nth: ([fetched + nth * advance], []), True)
                 for shape in self.many.dispatch(height, "gemm"):
-                    self._run_tile(shape, top, first, start, block, source)
+                    self._run_tile(shape, _Corner(top, first), start, block, source)
 
     def _buffer_readers(self, buffer: Pointer, nth: Expr) -> list[UnpackedReader]:
         unit, columns = self.context.unit, self.panels.columns
@@ -306,21 +310,28 @@ class GroupedProduct(Product):
         usual = shape.columns if unpacked else self.context.knob("decode_columns")
         part = TileShape(shape.rows, usual)
         # Totals stay in registers where they leave enough for the operands.
-        copies = 2 if unpacked and self.kernel.scaling_tile else 4
+        copies = (2 if unpacked else 3) if self.kernel.scaling_tile else 4
         spacious = self.kernel.fits(copies * shape.rows, shape.columns)
         kind = IntegerScaledTile if self.activations.scales_integers else FloatScaledTile
         starts = range(0, 8 * shape.rows * shape.columns, 8 * part.rows * part.columns)
         memory = [None if spacious else self.room.own[0] + at for at in starts]
-        crowded = unpacked or not spacious
-        # Whether packed bytes are loaded again for each step that takes some of their bits.
-        reloads = len(self.panels.planes) > 1 or not self.kernel.fits(part.rows + 2, part.columns)
-        return [kind(self.activations, part, each, crowded, reloads) for each in memory]
+        panels = self.unpacked if unpacked else self.panels
+        pressure = Pressure(
+            scales=unpacked or not spacious,
+            packed_bytes=len(panels.planes) > 1 or not self._has_room(part, 3),
+            activations=not self._has_room(part, 1),
+        )
+        return [kind(self.activations, panels, part, each, pressure) for each in memory]
+
+    def _has_room(self, shape: TileShape, rows: int) -> bool:
+        """Whether the accumulators of that many more rows would fit."""
+        spare = self.kernel.accumulators * self.kernel.register_columns
+        return (shape.rows + rows) * shape.columns <= spare
 
     def _run_tile(
         self,
         shape: TileShape,
-        top: Expr,
-        first_panel: Expr,
+        corner: _Corner,
         start: Expr,
         block: Expr,
         source: _Source,
@@ -329,12 +340,18 @@ class GroupedProduct(Product):
         tiles, stride = self._tiles(shape, source.unpacked), self.room.results_stride
         width = shape.columns // len(tiles)
         panels = width // self.panels.columns
-        corner = self.room.results + (top * stride + first_panel * self.panels.columns)
+        top, columns = corner.row, self.panels.columns
+        first_result = (self.room.results + (top * stride + corner.panel * columns)).fixed()
+
+        def result(part: int, row: int, column: int) -> Pointer:
+            panel, within = divmod(part * width + column, columns)
+            return first_result + (row * stride + panel * columns * corner.spacing + within)
+
         for part, tile in enumerate(tiles):
             with ir.when(start == 0):
                 tile.totals.clear()
             with ir.otherwise():
-                tile.totals.load(rows_of(corner + part * width, stride))
+                tile.totals.load(partial(result, part))
         origin, slices = (self.room.rows + top * slice_bytes).fixed(), ir.let(self.slice_stride)
 
         def operands(part: int, stretch: Expr, base: Pointer, nth: Expr) -> Operands:
@@ -361,4 +378,4 @@ class GroupedProduct(Product):
             for part, tile in enumerate(tiles):
                 tile.end_block(partial(operands, part, stretch, base))
         for part, tile in enumerate(tiles):
-            tile.totals.store(rows_of(corner + part * width, stride))
+            tile.totals.store(partial(result, part))

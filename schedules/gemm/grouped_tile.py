@@ -1,4 +1,4 @@
-"""The register tiles for grouped weights: integer products, which are scaled into float totals."""
+"""The register tiles for grouped weights: the scheduled product, with its intrinsics' bodies."""
 
 from __future__ import annotations
 
@@ -8,11 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tecore import ir
+from tecore.catalog.grouped_product import Blocking
 from tecore.formats.format import CHUNK
+from tecore.formats.panels import Panels
 from tecore.intrinsics.portable import ROUNDER, cast, multiply_add, pieces
 from tecore.ir import Expr, Pointer
 from tecore.schedules.gemm.activations import Activations
-from tecore.schedules.gemm.tile import Accumulators, Tile
+from tecore.schedules.gemm.grouped_schedule import Place, lowered_tile
+from tecore.schedules.gemm.tile import Accumulators
 from tecore.schedules.gemm.tile_shapes import TileShape
 from tecore.schedules.gemm.unpacking import ChunkReader, step_order
 
@@ -26,40 +29,46 @@ class Operands(NamedTuple):
     readers: Sequence[ChunkReader]
 
 
-class GroupedTile(ABC):
-    """Its totals and its partial sums stay in registers, unless it is given `memory` for both.
+class Pressure(NamedTuple):
+    """What a tile loads again, since it has no registers to keep it in."""
 
-    A `crowded` tile has no registers to spare for what it could load again.
+    scales: bool  # for each block of columns
+    packed_bytes: bool  # for each step that takes some of their bits
+    activations: bool  # none is loaded before the row above is done
+
+
+class GroupedTile(ABC):
+    """A tile that reads weights laid out as `panels`.
+
+    Its totals and its partial sums stay in registers, unless it is given `memory` for both.
     """
+
+    in_integers: bool
 
     def __init__(
         self,
         activations: Activations,
+        panels: Panels,
         shape: TileShape,
         memory: Pointer | None,
-        crowded: bool,
-        reloads: bool,
+        pressure: Pressure,
     ) -> None:
-        self._activations, self._shape, self._crowded = activations, shape, crowded
-        self._reloads = reloads
+        self._activations, self._shape, self._pressure = activations, shape, pressure
         self._instruction = instruction = activations.instruction
-        self._unit, self._format = activations.unit, activations.format
+        self._unit, self._format, self._panels = activations.unit, activations.format, panels
         self.totals = Accumulators(instruction, *shape, "float32", memory)
         later = None if memory is None else memory + 4 * shape.rows * shape.columns
         self._partial = Accumulators(instruction, *shape, "int32", later)
-        self._rows = range(shape.rows // instruction.rows)
-        self._columns = range(shape.columns // instruction.columns)
-
-    def add_chunk(self, operands: Operands, fetches: Sequence[Fetch]) -> None:
-        """The `fetches` are spread over the steps, since a burst of them would stall the
-        arithmetic behind it."""
-        steps = CHUNK // self._instruction.depth
-        cuts = [-(-len(fetches) * step // steps) for step in range(steps + 1)]
-        self._fetches = (fetches[first:stop] for first, stop in itertools.pairwise(cuts))
-        for first in range(0, CHUNK, self._format.span):
-            if first:
-                self._free_registers()
-            self._add_span(operands, first)
+        self._size = Blocking(
+            *(CHUNK // activations.run, activations.run // instruction.depth),
+            *(shape.rows // instruction.rows, shape.columns // instruction.columns),
+            *(instruction.rows, instruction.columns, instruction.depth),
+            *(instruction.a_dtype, instruction.b_dtype),
+        )
+        # Starts stand for consecutive weights. Without them, a run may take any of its span's.
+        together = activations.run if self.in_integers else self._format.span
+        firsts = range(0, CHUNK, together)
+        self._order = [k for at in firsts for k in step_order(panels, at, at + together)]
 
     def begin_block(self) -> None:  # noqa: B027
         """Before the chunks whose activations share a scale."""
@@ -67,124 +76,173 @@ class GroupedTile(ABC):
     def end_block(self, chunk: Callable[[Expr], Operands]) -> None:  # noqa: B027
         """After them, given each by its place in the block."""
 
-    @abstractmethod
-    def _add_span(self, operands: Operands, first: int) -> None: ...
+    def add_chunk(self, operands: Operands, fetches: Sequence[Fetch]) -> None:
+        """The `fetches` are spread over the steps, since a burst of them would stall the
+        arithmetic behind it."""
+        steps = len(self._order)
+        cuts = [-(-len(fetches) * step // steps) for step in range(steps + 1)]
+        self._fetches = (fetches[first:stop] for first, stop in itertools.pairwise(cuts))
+        self._rows, self._readers = operands
+        self._sums = Accumulators(self._instruction, *self._shape, "int32")
+        self._codes: dict[ChunkReader, Expr] = {}
+        self._levels: dict[int, Expr] = {}
+        bodies = {
+            "start": self._start,
+            "unpack": self._unpack,
+            "look_up": self._look_up,
+            "scale": self._scale,
+        }
+        form, shift = self._panels.format, self._readers[0].shift
+        tile = lowered_tile(form, shift, self._instruction, self._size, self.in_integers)
+        ir.note_definition([tile.definition], tile.scheduled)
+        for place in tile.places:
+            bodies.get(place.intrinsic, self._multiply)(place)
 
-    def _products(self, operands: Operands, steps: Sequence[int], start: int | None) -> Tile:
-        """Integer sums over those steps, from zero or from the rows' start for weight `start`."""
-        activations, instruction = self._activations, self._instruction
-        rows, readers = operands
-        tile, size = Tile(instruction, *self._shape), instruction.columns * instruction.depth
-        if start is None:
-            tile.clear()
-        for row in () if start is None else self._rows:
-            value = activations.start(rows[row], start or 0)
-            for column in self._columns:
-                tile[row, column] = value
-        for k in steps:
-            if self._reloads:
+    def _weight(self, place: Place) -> int:
+        """The first of a step's weights, within the chunk."""
+        return self._order[place.run * self._size.steps + place.step]
+
+    def _reader(self, column: int) -> tuple[ChunkReader, int]:
+        """Of a block of columns, and where in its panel the block begins."""
+        panel, left = divmod(column * self._instruction.columns, self._readers[0].width)
+        return self._readers[panel], left
+
+    def _start(self, place: Place) -> None:
+        activations, size = self._activations, self._size
+        if place.column == 0 and place.row == 0 and place.run and self._pressure.scales:
+            self._unit.forget_memory()
+        if self._starts_in_accumulator:
+            if not self._unit.copies_freely:  # so each accumulator loads its own
+                self._unit.forget_memory()
+            start = activations.start(self._rows[place.row], place.run * activations.run)
+        else:
+            start = ir.splat(0, size.rows * size.columns, "int32")
+        self._sums[place.row, place.column] = start
+
+    def _unpack(self, place: Place) -> None:
+        """A whole panel's codes are unpacked with its first block of columns."""
+        if place.column == 0:
+            if self._pressure.packed_bytes:
                 self._unit.forget_memory()
             for fetch in next(self._fetches):
                 fetch()
-            parts = (part for each in readers for part in pieces(each.operand(k), size))
-            weights = [ir.bits(part, instruction.b_dtype) for part in parts]
-            tile.step([activations.step(row, k) for row in rows], weights, self._unit.pin)
-        return tile
+        reader, left = self._reader(place.column)
+        if left == 0:
+            self._codes[reader] = reader.codes(self._weight(place))
 
-    def _free_registers(self) -> None:
-        if self._crowded:
+    def _look_up(self, place: Place) -> None:
+        reader, left = self._reader(place.column)
+        if left == 0:
+            size, operand = self._size, reader.operand(self._codes[reader])
+            for nth, part in enumerate(pieces(operand, size.columns * size.depth)):
+                self._levels[place.column + nth] = ir.bits(part, size.b_dtype)
+
+    def _multiply(self, place: Place) -> None:
+        if self._pressure.activations and place.row and place.column == 0:
             self._unit.forget_memory()
+        block = place.row, place.column
+        a = self._activations.step(self._rows[place.row], self._weight(place))
+        self._sums[block] = self._unit.pin(
+            place.value(self._sums[block], a, self._levels[block[1]])
+        )
+
+    @property
+    @abstractmethod
+    def _starts_in_accumulator(self) -> bool: ...
+
+    @abstractmethod
+    def _scale(self, place: Place) -> None: ...
 
 
 class FloatScaledTile(GroupedTile):
     """Each span's sums are scaled as floats.
 
     They start from the bits of 1.5 * 2^23, so they end as floats without a conversion, and one
-    fused multiply-add both takes that number off and applies the weights' scale, exactly.
+    fused multiply-add both takes that number off and applies the weights' scale, exactly. Sums of
+    16 bits get that start when they are widened, and a span's runs are added up first.
     """
 
-    def _add_span(self, operands: Operands, first: int) -> None:
-        steps = step_order(operands.readers[0].panels, first, first + self._format.span)
-        if self._instruction.widen:
-            self._scale(self._widened_products(operands, steps, first), operands, first)
-        else:
-            self._scale(self._products(operands, steps, first), operands, first)
+    in_integers = False
 
-    def _widened_products(self, operands: Operands, steps: Sequence[int], first: int) -> Tile:
-        activations, instruction = self._activations, self._instruction
-        assert instruction.widen
-        count, ones = (
-            activations.run // instruction.depth,
-            ir.splat(1, 2 * instruction.columns, "int16"),
-        )
-        for done in range(0, len(steps), count):
-            tile = self._products(operands, steps[done : done + count], None)
-            kept = tile if done + count == len(steps) else self._partial
-            for row, column in itertools.product(self._rows, self._columns):
-                start = activations.start(operands.rows[row], first)
-                before = self._partial[row, column] if done else start
-                kept[row, column] = self._unit.pin(
-                    instruction.widen(before, tile[row, column], ones)
-                )
-            if kept is not tile:
-                self._free_registers()
-        return tile
+    @property
+    def _starts_in_accumulator(self) -> bool:
+        return self._instruction.widen is None
 
-    def _scale(self, sums: Tile, operands: Operands, k: int) -> None:
-        activations, form, columns = self._activations, self._format, iter(self._columns)
-        m, n = self._instruction.rows, self._instruction.columns
-        rounder = ir.splat(ROUNDER, m * n)
+    def _scale(self, place: Place) -> None:
+        activations, form = self._activations, self._format
+        first, within = divmod(place.run * activations.run, form.span)
+        k, is_last = first * form.span, within + activations.run == form.span
+        if self._instruction.widen and place.row == place.column == 0:
+            self._widen(k, self._sums if is_last else self._partial, is_first=within == 0)
+        if not is_last:
+            return
+        if place.row == 0:
+            self._read_scales(place.column, k)
+        block, row = (place.row, place.column), self._rows[place.row]
+        terms = [(self._scaled(ir.bits(self._sums[block], "float32")), activations.scale(row))]
+        if form.has_offset:
+            terms.append((self._offset, activations.total(row, k)))
+        total = self.totals[block]
+        for term in terms:
+            total = multiply_add(*term, total)
+        self.totals[block] = self._unit.pin(total)
+
+    def _widen(self, k: int, into: Accumulators, is_first: bool) -> None:
+        """All the sums at once, which frees the registers of their starts and of the ones."""
+        widen, ones = self._instruction.widen, ir.splat(1, 2 * self._size.columns, "int16")
+        assert widen
+        for block in itertools.product(range(len(self._rows)), range(self._size.column_blocks)):
+            start = self._activations.start(self._rows[block[0]], k)
+            before = start if is_first else self._partial[block]
+            into[block] = self._unit.pin(widen(before, self._sums[block], ones))
+
+    def _read_scales(self, column: int, k: int) -> None:
+        (reader, left), m, n = self._reader(column), self._size.rows, self._size.columns
+        if left == 0:
+            scales = reader.scale(k)
+            self._of_panel = scales, reader.offset(k, scales) if self._format.has_offset else scales
+        if self._pressure.scales:  # or each row's scale would hold a register
+            self._unit.forget_memory()
+        lanes = [left + lane % n for lane in range(m * n)]
+        self._factor, self._offset = (ir.let(ir.pick(each, lanes)) for each in self._of_panel)
+        self._excess = ir.let(self._factor * ir.splat(-ROUNDER, m * n))
+
+    def _scaled(self, biased: Expr) -> Expr:
         # The product of a scale and the rounder is exact if the scale has 22 bits or fewer.
-        is_exact = self._unit.fuses and all(field.dtype != "float32" for field in form.scale)
-        for reader in operands.readers:
-            scales = offsets = reader.scale(k)
-            if form.has_offset:
-                offsets = reader.offset(k, scales)
-            for left in range(0, reader.width, n):
-                self._free_registers()  # or each row's scale would hold a register
-                column, lanes = next(columns), [left + lane % n for lane in range(m * n)]
-                scale, offset = (ir.let(ir.pick(each, lanes)) for each in (scales, offsets))
-                excess = ir.let(scale * ir.splat(-ROUNDER, m * n))
-                for block, row in enumerate(operands.rows):
-                    biased = ir.bits(sums[block, column], "float32")
-                    scaled = multiply_add(biased, scale, excess)
-                    terms = [
-                        (scaled if is_exact else (biased - rounder) * scale, activations.scale(row))
-                    ]
-                    if form.has_offset:
-                        terms.append((offset, activations.total(row, k)))
-                    total = self.totals[block, column]
-                    for term in terms:
-                        total = multiply_add(*term, total)
-                    self.totals[block, column] = self._unit.pin(total)
+        if self._unit.fuses and all(field.dtype != "float32" for field in self._format.scale):
+            return multiply_add(biased, self._factor, self._excess)
+        return (biased - ir.splat(ROUNDER, ir.lanes_of(biased))) * self._factor
 
 
 class IntegerScaledTile(GroupedTile):
     """The instruction that widens 16-bit sums also applies the weights' small integer scales. So a
     whole block stays in integers, and only `end_block` works in floats."""
 
+    in_integers = True
+
+    @property
+    def _starts_in_accumulator(self) -> bool:
+        return self._activations.has_starts
+
     def begin_block(self) -> None:
         self._partial.clear()
+        self._multipliers: dict[int, Expr] = {}  # by the block of columns
 
-    def _add_span(self, operands: Operands, first: int) -> None:
-        activations, widen = self._activations, self._instruction.widen
+    def _scale(self, place: Place) -> None:
+        widen, block = self._instruction.widen, (place.row, place.column)
         assert widen
-        for k in range(first, first + self._format.span, activations.run):
-            steps = step_order(operands.readers[0].panels, k, k + activations.run)
-            tile = self._products(operands, steps, k if activations.has_starts else None)
-            for column, reader in enumerate(operands.readers):
-                multipliers = reader.multipliers(k)
-                for row in self._rows:
-                    total = widen(self._partial[row, column], tile[row, column], multipliers)
-                    self._partial[row, column] = self._unit.pin(total)
-            self._free_registers()
+        k = place.run * self._activations.run
+        if place.row == 0 and (k % self._format.span == 0 or self._pressure.packed_bytes):
+            self._multipliers[place.column] = self._readers[place.column].multipliers(k)
+        total = widen(self._partial[block], self._sums[block], self._multipliers[place.column])
+        self._partial[block] = self._unit.pin(total)
 
     def end_block(self, chunk: Callable[[Expr], Operands]) -> None:
         activations, form = self._activations, self._format
         totals = Accumulators(self._instruction, *self._shape, "float32")
         rows, readers = chunk(0)
         for column, reader in enumerate(readers):
-            self._free_registers()
+            self._unit.forget_memory()
             scale = reader.outer_scale(0)
             for block, row in enumerate(rows):
                 scaled = cast(self._partial[block, column], "float32") * scale
@@ -193,8 +251,8 @@ class IntegerScaledTile(GroupedTile):
         if form.has_offset:
             with ir.loop(ir.opaque(form.activation_span // CHUNK)) as nth:
                 self._add_offsets(totals, chunk(nth))
-        for block in itertools.product(self._rows, self._columns):
-            self.totals[block] = totals[block]
+        for each in itertools.product(range(len(rows)), range(len(readers))):
+            self.totals[each] = totals[each]
 
     def _add_offsets(self, totals: Accumulators, operands: Operands) -> None:
         for k in range(0, CHUNK, self._format.span):

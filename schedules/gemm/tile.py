@@ -91,10 +91,8 @@ def schedule_tile(
     return schedule
 
 
-@functools.cache
-def _lowered(*shape: Any) -> tuple[Any, Any, Any, Any]:
-    """The tile defined, scheduled and lowered, and its loop over trips as straight-line code."""
-    module = scheduled = schedule_tile(*shape).mod
+def unrolled(module: Any) -> Any:
+    """A scheduled module's function, without its blocks or the loops that were to be unrolled."""
     for lower in (
         s_tir.transform.ConvertBlocksToOpaque,
         s_tir.transform.LowerMatchBuffer,
@@ -102,7 +100,14 @@ def _lowered(*shape: Any) -> tuple[Any, Any, Any, Any]:
         tirx.transform.UnrollLoop,
     ):
         module = lower()(module)
-    function = module["main"]
+    return module["main"]
+
+
+@functools.cache
+def _lowered(*shape: Any) -> tuple[Any, Any, Any, Any]:
+    """The tile defined, scheduled and lowered, and its loop over trips as straight-line code."""
+    scheduled = schedule_tile(*shape).mod
+    function = unrolled(scheduled)
     loops: list[Any] = []
     tvm_ffi.structural_walk(function.body, (tirx.For, loops.append))
     return (
@@ -229,19 +234,7 @@ class Tile(Accumulators):
                     _fetch(prefetch, trip, unroll)
                 self._emit(unroll, functools.partial(load, trip))
 
-    def step(
-        self, a: Sequence[Expr], b: Sequence[Expr], then: Callable[[Expr], Expr] = lambda sums: sums
-    ) -> None:
-        """Add one step, given the vector of each block of rows and of columns. Each instruction's
-        result passes through `then`."""
-        self._emit(1, lambda side, block, *_: (a, b)[side][block], then)
-
-    def _emit(
-        self,
-        unroll: int,
-        operand: Callable[[int, int, int, int, int], Expr],
-        then: Callable[[Expr], Expr] = lambda sums: sums,
-    ) -> None:
+    def _emit(self, unroll: int, operand: Callable[[int, int, int, int, int], Expr]) -> None:
         """One trip of the scheduled tile. `operand` takes the side (A is 0), the block, the step,
         the first element within the step and the count of elements."""
         shape = self._instruction, self._row_blocks, self._column_blocks, unroll, self._tensorize
@@ -254,12 +247,12 @@ class Tile(Accumulators):
                 return tirx.BufferLoad(self._acc, self._acc_index(node.source, node.indices))
             block, step, *rest = node.indices
             within = _flat(rest, list(node.source.shape)[2:])
-            side, step = int(node.source.same_as(b_buffer)), _constant(step, trips.loop_var)
-            return operand(side, _constant(block), step, within, ir.lanes_of(node))
+            side, step = int(node.source.same_as(b_buffer)), constant_index(step, trips.loop_var)
+            return operand(side, constant_index(block), step, within, ir.lanes_of(node))
 
         def store(node: Any) -> Any:
             at = self._acc_index(node.buffer, node.indices)
-            return tirx.BufferStore(self._acc, then(node.value), at)
+            return tirx.BufferStore(self._acc, node.value, at)
 
         rules = [(tvm.ir.TensorLoad, load), (tirx.BufferStore, store)]
         ir.emit(tvm_ffi.structural_map(trips.body, rules))
@@ -278,22 +271,22 @@ def _fetch(prefetch: Prefetch, trip: Expr, unroll: int) -> None:
             Pointer(address, "uint8").prefetch(at, prefetch.locality)
 
 
-def _constant(index: Expr, zeroed: Expr = None) -> int:
+def constant_index(index: Expr, zeroed: Expr = None) -> int:
     """The value of an index after unrolling, with the variable `zeroed` taken as 0."""
     if isinstance(index, tirx.IntImm):
         return index.value
     if isinstance(index, tirx.Ramp):
-        return _constant(index.base)
+        return constant_index(index.base)
     if isinstance(index, tirx.Cast | tirx.Broadcast):
-        return _constant(index.value, zeroed)
+        return constant_index(index.value, zeroed)
     if zeroed is not None and index.same_as(zeroed):
         return 0
-    a, b = _constant(index.a, zeroed), _constant(index.b, zeroed)
+    a, b = constant_index(index.a, zeroed), constant_index(index.b, zeroed)
     return {tirx.Add: a + b, tirx.Mul: a * b}[type(index)]
 
 
 def _flat(indices: Sequence[Expr], shape: Sequence[Expr]) -> int:
     position = 0
     for index, extent in zip(indices, shape, strict=True):
-        position = position * int(extent) + _constant(index)
+        position = position * int(extent) + constant_index(index)
     return position

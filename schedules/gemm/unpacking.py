@@ -81,9 +81,9 @@ class ChunkReader:
         table = self.panels.format.levels
         return self.unit.look_up([*table, *[0] * (16 - len(table))], codes) if table else codes
 
-    def operand(self, k: int) -> Expr:
-        """One step of levels, as the instruction takes it."""
-        levels = self.levels(self.codes(k))
+    def operand(self, codes: Expr) -> Expr:
+        """Their levels, as the instruction takes them."""
+        levels = self.levels(codes)
         if self.shift:
             levels = levels ^ ir.splat(self.shift, ir.lanes_of(levels), "uint8")
         return ir.let(levels)
@@ -195,7 +195,9 @@ class ChunkReader:
 
     def _indices(self, index: Field, k: int) -> list[Expr]:
         """As scalars. Cutting several from each word is faster than a load each, or a gather."""
-        start, indices = self._start_of(index, k), []
+        # Hidden from LLVM, which would keep the parts of this address in registers of their own.
+        first = Pointer(ir.opaque(self._start_of(index, 0).address), "uint8")
+        start, indices = first + k // index.span * (self.panels.columns * index.bits // 8), []
         for lane in range(0, self.width, _INDICES_A_WORD):
             bit = (self.column + lane) * index.bits
             word = ir.let((start + bit // 8).view("int64")[0] >> bit % 8)
@@ -213,12 +215,13 @@ class UnpackedReader(ChunkReader):
         multipliers = Field("multipliers", "float32", form.span)  # each holds two int16
         outer = Field("scale", "float32", form.activation_span)
         scales = (outer, multipliers) if scales_integers else (scale,)
-        return Format("unpacked", 8, scales, offset=(offset,) * form.has_offset)
+        zero = form.zero if scales_integers else 0
+        return Format("unpacked", 8, scales, zero, (offset,) * form.has_offset)
 
     def copy(self, source: ChunkReader) -> None:
         form, (plane,) = self.panels.format, self.panels.planes
         for k in range(0, CHUNK, self.panels.depth):
-            self.bytes_of(plane, k).store(0, source.operand(k))
+            self.bytes_of(plane, k).store(0, source.operand(source.codes(k)))
         for k in range(0, CHUNK, form.span):
             scale = source.scale(k)
             values = [scale]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tecore.api import dispatch
+from tecore.api.fp8 import Fp8Linear
 from tecore.api.layers import Layer, check_finite, wide_bias
 from tecore.api.paged import integer
 from tecore.api.rowwise import RowwiseOp
@@ -66,15 +67,19 @@ class GroupedLinear(Layer):
         *,
         row_scales: Array | None = None,
         epilogue: RowwiseOp | None = None,
-    ) -> GroupedLinear:
+    ) -> GroupedLinear | Fp8Linear:
         """From a tensor as `gguf` reads it: uint8 [N, a row's bytes], and its type or its name.
 
-        `row_scales`, float32 [N], multiplies each row of weights.
+        `row_scales`, float32 [N], multiplies each row of weights. F8_E4M3 gives an `Fp8Linear`.
         """
         name = getattr(kind, "name", kind)
+        if str(name).upper() == "F8_E4M3":
+            return Fp8Linear(
+                data, 1.0 if row_scales is None else row_scales, bias, epilogue=epilogue
+            )
         form = next((each for each in GGUF_TYPES if each.name == str(name).upper()), None)
         if form is None:
-            known = ", ".join(each.name for each in GGUF_TYPES)
+            known = ", ".join([*(each.name for each in GGUF_TYPES), "F8_E4M3"])
             plain = "; F32, F16 and BF16 are for Linear" * (name in ("F32", "F16", "BF16"))
             raise ValueError(f"the GGUF type {name!r} is not supported; choose from {known}{plain}")
         array = matrix(data, "data", "[N, a row's bytes]")

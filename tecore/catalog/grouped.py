@@ -8,43 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from tecore.catalog.elementary import f32
-from tecore.catalog.lazy import Expr, te
 from tecore.catalog.matmul import check_features
 from tecore.catalog.op import Op, Settings
 from tecore.catalog.sample import Array, Sample, Step, blank, normal, some, zeros
 from tecore.catalog.spec import Spec
 from tecore.formats import decoding
-from tecore.formats.format import CHUNK, Format
+from tecore.formats.format import Format
 from tecore.formats.gguf_types import GGUF_TYPES
 from tecore.formats.panels import Panels
 from tecore.formats.weights import ALIASES, FORMATS, coded, searched, weight_format
 from tecore.reference import grouped as reference
 from tecore.reference.gguf_values import gguf_values
-
-
-def grouped_product(span: int) -> tuple[list[te.Tensor], te.Tensor]:
-    """The inputs and the result. Activations are int8, with a scale for each chunk of 32."""
-    m, n, chunks = (te.var(name) for name in ("m", "n", "chunks"))
-    spans = chunks * (CHUNK // span)
-    a = te.placeholder((m, spans, span), "int8", "a")
-    a_scale = te.placeholder((m, chunks), "float32", "a_scale")
-    levels = te.placeholder((n, spans, span), "uint8", "levels")
-    scale, offset = (te.placeholder((n, spans), "float32", name) for name in ("scale", "offset"))
-    k, s = te.reduce_axis((0, span), "k"), te.reduce_axis((0, spans), "span")
-
-    def product(i: Expr, j: Expr, g: Expr) -> Expr:
-        return te.sum(a[i, g, k].astype("int32") * levels[j, g, k].astype("int32"), k)
-
-    products = te.compute((m, n, spans), product, "products")
-    sums = te.compute((m, spans), lambda i, g: te.sum(a[i, g, k].astype("int32"), k), "sums")
-
-    def result(i: Expr, j: Expr) -> Expr:
-        weighted = f32(products[i, j, s]) * scale[j, s] + f32(sums[i, s]) * offset[j, s]
-        return te.sum(weighted * a_scale[i, s // (CHUNK // span)], s)
-
-    return [a, a_scale, levels, scale, offset], te.compute((m, n), result, "result")
-
 
 _POOL = 4096  # random blocks that a sample's weights are drawn from
 

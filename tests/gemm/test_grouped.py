@@ -5,6 +5,7 @@ import os
 import pickle
 import zlib
 
+import ml_dtypes
 import numpy as np
 import pytest
 import tvm
@@ -16,8 +17,9 @@ from tvm import te, tirx
 
 import tecore
 from tecore import GroupedLinear
-from tecore.catalog.grouped import grouped_product
+from tecore.catalog.grouped_product import Blocking, grouped_product
 from tecore.formats.gguf_types import GGUF_TYPES
+from tecore.formats.weights import coded
 from tecore.reference.grouped import grouped_linear
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -208,18 +210,43 @@ def test_the_quantiser(bits, group, allowed, rng):
 
 
 def test_the_kernel_computes_its_te_definition(rng):
-    inputs, result = grouped_product(16)
-    unscheduled = tirx.build(te.create_prim_func([*inputs, result]), "llvm")
-    levels, scale = rng.integers(0, 64, (5, 256), np.uint8), normal(rng, (5, 16), F32)
-    layer = GroupedLinear.from_codes(levels, scale, bits=6, group_size=16)
-    a = rng.integers(-127, 128, (3, 8, 32), np.int8)
-    a[..., 0], a_scale = 127, 2 ** rng.integers(-3, 3, (3, 8)).astype(F32)  # quantised exactly
-    given = a.reshape(3, 16, 16), a_scale, levels.reshape(5, 16, 16), scale, -32 * scale
-    arguments = [tvm.runtime.tensor(each) for each in (*given, np.zeros((3, 5), F32))]
-    unscheduled(*arguments)
-    wanted = arguments[-1].numpy()
-    found = layer((a * a_scale[..., None]).reshape(3, 256))
+    """Here it is built as it stands, with no schedule and no intrinsic."""
+    codes, scale = rng.integers(0, 64, (5, 32), np.uint8), normal(rng, (5, 2), F32)
+    a, a_scale = rng.integers(-127, 128, (3, 32), np.int8), 2.0 ** rng.integers(-3, 3, (3, 1))
+    a[:, 0] = 127  # so that it is quantised exactly
+    size = Blocking(2, 1, 1, 1, 3, 5, 16, "int8", "uint8")
+    tensors = grouped_product(coded(6, 16, "float32", False), 0, size, in_integers=False)
+
+    def by_run(array):
+        return array.reshape(len(array), 2, -1).swapaxes(0, 1)
+
+    given = {
+        "a": by_run(a),
+        "plane0": by_run(codes << 4 | 5),
+        "shift0": np.full(32, 4),
+        "plane1": by_run(codes >> 4 | 8),
+        "shift1": np.zeros(32),
+        "scale": scale.T,
+        "offset": -32 * scale.T,
+        "a_sum": by_run(a).sum(-1),
+        "a_scale": a_scale,
+        "totals": np.zeros(15),
+    }
+    arguments = [
+        tvm.runtime.tensor(given[t.name].astype(str(t.dtype)).reshape([*map(int, t.shape)]).copy())
+        for t in tensors
+    ]
+    tirx.build(te.create_prim_func(tensors), "llvm")(*arguments)
+    wanted = arguments[-1].numpy().reshape(3, 5)
+    found = GroupedLinear.from_codes(codes, scale, bits=6, group_size=16)((a * a_scale).astype(F32))
     np.testing.assert_allclose(found, wanted, atol=1e-5 * np.abs(wanted).max())
+
+
+def test_float8_from_a_file_is_an_fp8_layer(rng):
+    data, scales = rng.integers(0, 127, (5, 128), np.uint8), normal(rng, 5, F32)
+    layer = GroupedLinear.from_gguf(data, "F8_E4M3", row_scales=scales)
+    weight = data.view(ml_dtypes.float8_e4m3fn).astype(np.float64) * scales[:, None]
+    np.testing.assert_allclose(layer.rows(np.arange(5)), weight, rtol=2**-22)
 
 
 def test_a_nan_or_infinity_stays_in_its_row(rng):

@@ -61,10 +61,10 @@ def test_no_tile_spills_with_or_without_prefetching(target, op):
 GROUPED_TILES = [
     ("avx512-bf16", "grouped_linear/Q4_K", "gemm_6x32", "vpdpbusd", 96),
     ("avx512-bf16", "grouped_linear/Q6_K", "gemm_6x32", "vpdpbusd", 96),
-    ("avx2", "grouped_linear/Q4_K", "gemm_5x16", "vpmaddubsw", 80),
-    (ARM, "grouped_linear/Q4_K", "gemm_8x8", "smmla", 64),
-    (ARM, "grouped_linear/Q6_K", "gemm_8x8", "smmla", 64),
-    ("llvm -mattr=+bf16", "grouped_linear/Q5_0", "gemm_4x16", "sdot", 128),
+    ("avx2", "grouped_linear/Q4_K", "gemm_6x16", "vpmaddubsw", 96),
+    (ARM, "grouped_linear/Q4_0", "gemm_6x8", "smmla", 48),
+    (ARM, "grouped_linear/Q6_K", "gemm_6x8", "smmla", 48),
+    ("llvm -mattr=+bf16", "grouped_linear/Q5_0", "gemm_3x16", "sdot", 96),
 ]
 
 
@@ -79,7 +79,9 @@ def test_grouped_tiles_are_tensorized_and_do_not_spill(target, op, full, instruc
         assert assembly.vector_spills(loop) == [], name
     if instruction in ("smmla", "sdot"):  # the rest of the four pipes' time goes to the scales
         cycles = assembly.modelled_cycles(require("llvm-mca"), found[full], "neoverse-v2")
-        assert per_chunk / cycles >= {"smmla": 1.1, "sdot": 2.4}[instruction]
+        assert (
+            per_chunk / cycles >= {"smmla": 2.1 if "Q4_0" in op else 1.3, "sdot": 2.8}[instruction]
+        )
 
 
 def test_spills_are_recognised():
@@ -141,3 +143,10 @@ def test_show_prints_definitions_that_name_no_instruction(op, capsys):
 def test_show_refuses_unknown_names(capsys):
     assert main(["show", "softplus"]) == 1
     assert "rms_norm" in capsys.readouterr().err
+
+
+def test_show_prints_the_grouped_product_that_is_lowered(capsys):
+    assert main(["show", "grouped_linear/Q4_K", "--target", "avx2", "--stage", "te"]) == 0
+    shown = capsys.readouterr().out
+    assert all(f'T.sblock("{name}")' in shown for name in ("codes", "levels", "sums", "totals"))
+    assert "written_as_tir" in shown
