@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from tecore.models.projections import Projection
 
 Kind = TypeVar("Kind", bound=Node)
 _COMMUTATIVE = "add_residual", "multiply"
+_NORM_KEYWORDS = {"q": "query_norm", "k": "key_norm", "v": "value_norm"}
 
 
 def fuse(nodes: Sequence[Node], result: Value) -> list[Node]:
@@ -99,26 +100,52 @@ _MERGERS: dict[str, Callable[[Value, Value, int, _Uses], list[Node]]] = {
 
 
 def _merge_into_attention(node: Attention, uses: _Uses) -> list[Node]:
-    """The cache's write also turns q and k, and first normalises each of their heads."""
-    if node.source:
+    """The cache's write also normalises each head of q, k and v, and turns those of q and k."""
+    if node.latent or node.value_dim != node.head_dim:
         return [node]
-    query, key = (uses.private(node.inputs[name], Rotation) for name in "qk")
-    if not (query and key and (query.heads, key.heads) == (node.heads, node.kv_heads)):
+    values, factor = dict(node.inputs), {}
+    if (scaled := uses.op(values["q"], 1, "scale_row")) and len(scaled.inputs) == 2:
+        values["q"], factor = scaled.inputs["x"], {"factor": scaled.inputs["factor"]}
+    heads = {"q": node.heads, "k": node.kv_heads, "v": node.kv_heads}
+    _take_rotations(node, values, heads, uses)
+    _take_norms(node, values, heads, uses)
+    if not node.writing:
         return [node]
-    if (query.rotary, query.interleaved) != (key.rotary, key.interleaved):
-        return [node]
-    values = []
-    for name, rotation in ("query_norm", query), ("key_norm", key):
-        value = rotation.inputs["x"]
-        norm = uses.op(value, rotation.heads, "plain_rms_norm")
-        if norm and np.ndim(weight := norm.constants.get("weight")) == 1:
-            eps = norm.constants["eps"]
-            if node.norms.setdefault("epsilon", eps) == eps:
-                node.norms[name], value = weight, norm.inputs["x"]
-        values.append(value)
-    qkv = Copy.of([*values, node.inputs["v"]], is_overwritten=True)
-    node.inputs, node.rotation = {"qkv": qkv.result}, query
+    if "v" in values and values["v"] == values["k"]:
+        node.writing["keys_as_values"] = True
+        del values["v"]
+    qkv = Copy.of(values.values(), is_overwritten=True)
+    node.inputs = {"qkv": qkv.result, **factor}
     return [qkv, node]
+
+
+def _take_rotations(
+    node: Attention, values: dict[str, Value], heads: Mapping[str, int], uses: _Uses
+) -> None:
+    """If q and k turn alike, `values` is left with what they were before."""
+    names = values.keys() - {"v"}
+    found = {x: uses.private(values[x], Rotation) for x in names}
+    rotations = {name: x for name, x in found.items() if x and x.heads == heads[name]}
+    kinds = {(each.rotary, each.interleaved) for each in rotations.values()}
+    if rotations.keys() == names and len(kinds) == 1:
+        node.rotary, interleaved = kinds.pop()
+        node.writing["neox"] = not interleaved
+        values.update({name: each.inputs["x"] for name, each in rotations.items()})
+
+
+def _take_norms(
+    node: Attention, values: dict[str, Value], heads: Mapping[str, int], uses: _Uses
+) -> None:
+    """The write has one epsilon, and no weight for v."""
+    for name, value in values.items():
+        norm = uses.op(value, heads[name], "plain_rms_norm")
+        if not norm or np.ndim(weight := norm.constants.get("weight", 0)) != 1:
+            continue
+        if name == "v" and np.any(weight != 1):
+            continue
+        if node.writing.setdefault("epsilon", norm.constants["eps"]) == norm.constants["eps"]:
+            node.writing[_NORM_KEYWORDS[name]] = name == "v" or weight
+            values[name] = norm.inputs["x"]
 
 
 def _join_products(nodes: Sequence[Node]) -> list[Node]:

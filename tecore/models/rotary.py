@@ -102,7 +102,7 @@ def _yarn(rope: Fields, plain: np.ndarray, theta: float, trained: float, factor:
 def _longrope(rope: Fields, plain: np.ndarray, trained: float, factor: float) -> Rotary:
     def slowed(key: str) -> tuple[float, ...]:
         factors = rope.items(key, (int, float), len(plain))
-        if not factors or not all(0 < each < 1e30 for each in factors):
+        if not factors or not all(0 < each < 1e38 for each in factors):
             raise ValueError(f"{rope.path}{key} must be {len(plain)} positive numbers")
         return tuple(plain / factors)
 

@@ -16,14 +16,16 @@ from tecore.models.tracer import trace_model
 SIZES = {"hidden_size": 4096, "intermediate_size": 64, "num_hidden_layers": 30, "vocab_size": 96}
 SIZES |= {"num_attention_heads": 32, "pad_token_id": 0}
 RUNNING = "llama mistral ministral mixtral qwen2 qwen3 qwen3_moe phi3 gpt_oss".split()
-RUNNING += ["gemma", "gemma2", "gemma3_text"]
+RUNNING += "gemma gemma2 gemma3_text gemma4_text gemma4_unified_text granite granitemoe".split()
+RUNNING += "smollm3 olmo2 olmo3 ministral3 qwen2_moe glm4_moe glm4_moe_lite deepseek_v2".split()
+RUNNING += "deepseek_v3 qwen2_vl_text qwen2_5_vl_text qwen3_vl_text qwen3_vl_moe_text".split()
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 LLAMA_3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 FACTORS = {"short_factor": [1.25] * 48, "long_factor": list(np.linspace(1, 60, 48))}
 
 
 def config(model_type="llama", **fields):
-    experts = {"moe_intermediate_size": 64} if model_type == "qwen3_moe" else {}
+    experts = {"num_experts_per_tok": 6} if model_type == "deepseek_v2" else {}  # it has no default
     return {"model_type": model_type, **SIZES, **experts, **fields}
 
 
@@ -60,7 +62,7 @@ def saved_by_transformers(written):
 
 @pytest.mark.parametrize("model_type", RUNNING)
 def test_absent_fields_take_the_defaults_of_transformers(model_type):
-    written = config(model_type, head_dim=128)
+    written = config(model_type)
     assert maths_of(written) == maths_of(saved_by_transformers(written).to_dict())
 
 
@@ -72,7 +74,9 @@ def test_absent_fields_take_the_defaults_of_transformers(model_type):
         config("qwen2", rope_theta=1000000, rope_scaling=YARN),
         config("qwen3", rope_scaling=YARN | {"beta_fast": 16, "attention_factor": 1.5}),
         config("qwen3", rope_scaling=YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}),
+        config("qwen3", rope_scaling=YARN | {"attn_factor": 0.8782488562869419}),
         config("gpt_oss"),
+        config("ministral3"),
         config(
             "phi3",
             partial_rotary_factor=0.75,
@@ -80,7 +84,17 @@ def test_absent_fields_take_the_defaults_of_transformers(model_type):
             rope_scaling=FACTORS | {"type": "su"},
         ),
     ],
-    ids=["llama3", "linear", "yarn", "yarn-given", "yarn-mscale", "yarn-untruncated", "longrope"],
+    ids=[
+        "llama3",
+        "linear",
+        "yarn",
+        "yarn-given",
+        "yarn-mscale",
+        "yarn-attn-factor",
+        "yarn-untruncated",
+        "yarn-by-default",
+        "longrope",
+    ],
 )
 def test_angles_are_those_of_transformers(written):
     theirs = saved_by_transformers(written)
@@ -102,6 +116,17 @@ def test_a_null_window_is_none_and_an_absent_one_is_the_default():
     assert traced(config("qwen2", sliding_window=8), Attention)[-1].window is None
 
 
+@pytest.mark.parametrize("model_type", ["mistral", "mixtral", "ministral3", "gemma2", "phi3"])
+def test_only_qwen_and_smollm_have_a_switch_for_the_window(model_type):
+    written = config(model_type, sliding_window=9, use_sliding_window=False)
+    assert traced(written, Attention)[0].window == 9
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_moe"])
+def test_use_qk_norm_only_restates_qwen_3(model_type):
+    assert maths_of(config(model_type, use_qk_norm=True)) == maths_of(config(model_type))
+
+
 @pytest.mark.parametrize(
     ("family", "fields"),
     [
@@ -121,7 +146,7 @@ def test_numbers_and_flags_may_be_written_as_text(family, fields):
     [
         (config("falcon"), "model type 'falcon'.*llama"),
         (config(""), "model type ''"),
-        ({"model_type": "llava", "text_config": config()}, "llava"),
+        ({"model_type": "mllama", "text_config": config()}, "mllama"),
         (config(architectures=["LlamaForSequenceClassification"]), "architectures"),
         (config(hidden_act="xielu"), "hidden_act = 'xielu'"),
         (config(rope_scaling={"type": "dynamic", "factor": 2}), "rope_scaling.type = 'dynamic'"),
@@ -144,6 +169,16 @@ def test_numbers_and_flags_may_be_written_as_text(family, fields):
         (config("gemma3_text", attn_logit_softcapping=50.0), "attn_logit_softcapping"),
         (config("phi3", rope_scaling=FACTORS | {"type": "longrope"}), "short_factor"),
         (config("mixtral", num_experts_per_tok=9), "num_experts_per_tok"),
+        (config("gemma4_text", use_bidirectional_attention="all"), "bidirectional"),
+        (config("gemma4_text", per_layer_config={"5": {"sliding_window": 3}}), "5.sliding_window"),
+        (config("gemma4_text", num_kv_shared_layers=28), "num_kv_shared_layers"),
+        (config("gemma4_text", enable_moe_block=True), "num_experts is missing"),
+        (config("smollm3", no_rope_layers=[1]), "no_rope_layers"),
+        (config("olmo2", clip_qkv=8), "clip_qkv"),
+        (config("deepseek_v2", topk_method="noaux_tc"), "topk_method"),
+        (config("deepseek_v3", partial_rotary_factor=0.5), "partial_rotary_factor"),
+        (config("deepseek_v3", rope_parameters={"llama_4_scaling_beta": 0.1}), "scaling_beta"),
+        (config("glm4_moe_lite", mlp_layer_types=["hash"] * 30), "mlp_layer_types"),
         (config("gpt_oss", swiglu_limit=10), "swiglu_limit"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -40,6 +40,12 @@ _HARMLESS = (
     *("vocab_size", "rope.scaling.finetuned", "rope.scaling.yarn_attn_factor", "pooling_type"),
     *("tensor_data_layout", "vision.", "audio.", "mm.", *_YARN),
 )
+_HARMLESS_AT_ONE = "expert_group_count", "expert_group_used_count", "rope.scaling.yarn_ext_factor"
+# These may hold one value for each layer, even if all are the same.
+_BY_LAYER = (
+    *("attention.head_count", "attention.head_count_kv", "feed_forward_length"),
+    *("expert_used_count", "expert_feed_forward_length"),
+)
 # Outside the architecture's own keys, llama.cpp reads only these for a model's maths.
 _OTHER_MATHS = "prism.", "xielu."
 
@@ -57,11 +63,19 @@ class GgufSettings(Fields):
         self.architecture = Fields(name).text("general.architecture")
         prefix = f"{self.architecture}."
         own = {key[len(prefix) :]: metadata[key] for key in metadata if key.startswith(prefix)}
+        for key in _BY_LAYER:
+            if isinstance(each := own.get(key), list) and len(set(each)) == 1 and each[0]:
+                own[key] = each[0]
         super().__init__(own, prefix)
         self.shapes, self.tensor = shapes, read
         for key in metadata:
             if key.startswith(_OTHER_MATHS):
                 raise Fields({key: metadata[key]}).unsupported(key)
+
+    def require(self, key: str, value: Any) -> None:
+        """Refuse the key if it holds anything else."""
+        if self.get(key, value) != value:
+            raise self.unsupported(key, str(value))
 
 
 def family_in(file: GgufSettings) -> tuple[Family, Gguf]:
@@ -91,6 +105,7 @@ def config_from_gguf(file: GgufSettings, family: Family, gguf: Gguf) -> dict[str
         "model_type": family.model_type,
         "vocab_size": file.shapes["token_embd.weight"][0],
         "num_hidden_layers": layers,
+        "num_nextn_predict_layers": 0,
         "head_dim": head_dim,
         "num_key_value_heads": heads,
         "rope_theta": 1e4,
@@ -109,6 +124,7 @@ def config_from_gguf(file: GgufSettings, family: Family, gguf: Gguf) -> dict[str
     if gguf.finish:
         gguf.finish(config, file)
     restating = {"attention.value_length": head_dim, "rope.freq_base_swa": config["rope_theta"]}
+    restating |= dict.fromkeys(_HARMLESS_AT_ONE, 1)
     for key, value in file.values.items():
         is_known = key in file.read or key.startswith(_HARMLESS) or value == restating.get(key)
         if value and not is_known:

@@ -22,7 +22,9 @@ _DEPTH_OF_1B, _STRETCHED_DEPTHS = 26, (34, 48, 62)
 
 def _from_gguf(config: dict[str, Any], file: GgufSettings) -> None:
     gemma2.scale_from_gguf(config, 62)
-    config.setdefault("sliding_window", None)
+    file.require("rope.scaling.attn_factor", 1)
+    if not config.setdefault("sliding_window", None):
+        config["layer_types"] = None
     if "rope.freq_base" in file:
         return
     # Ollama's own files. It knows the published models by their depth, and corrects them.
@@ -33,17 +35,17 @@ def _from_gguf(config: dict[str, Any], file: GgufSettings) -> None:
         config["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
 
 
-def _rope(config: Config, is_windowed: bool) -> Fields:
+def rope_by_kind(config: Config, is_windowed: bool, theta: float, local_theta: float) -> Fields:
     """transformers 4's rope_theta and rope_scaling are for the layers without a window."""
     by_type = config.section("rope_parameters")
     if by_type.values and FULL not in by_type and WINDOWED not in by_type:
         raise config.unsupported("rope_parameters", f"those given for {FULL} and {WINDOWED}")
     own = by_type.section(WINDOWED if is_windowed else FULL)
     if is_windowed:
-        return own.over({"rope_theta": config.number("rope_local_base_freq", 1e4)})
+        return own.over({"rope_theta": local_theta})
     scaling = config.section("rope_scaling")
     rope = scaling.over(own.values) if scaling.values else own
-    return rope.over({"rope_theta": config.number("rope_theta", 1e6)})
+    return rope.over({"rope_theta": config.number("rope_theta", theta)})
 
 
 _DEFAULTS = {
@@ -53,7 +55,8 @@ _DEFAULTS = {
     "sliding_window_pattern": 6,
     "max_position_embeddings": 131072,
 }
-_LOCAL_BASE = dict.fromkeys(["rope.freq_base_swa", "rope.local.freq_base"], "rope_local_base_freq")
+# Ollama's spelling, and llama.cpp's, which wins.
+_LOCAL_BASE = dict.fromkeys(["rope.local.freq_base", "rope.freq_base_swa"], "rope_local_base_freq")
 
 
 @family("gemma3", defaults=_DEFAULTS)
@@ -73,7 +76,8 @@ def gemma3(model: Scope) -> Symbol:
         attention = layer.module("self_attn")
         q, k, v = project_qkv(attention, norm(layer, "input_layernorm", x), bias)
         q, k = norm(attention, "q_norm", q), norm(attention, "k_norm", k)
-        q, k = attention.rotary(q, k, rope=_rope(config, window is not None))
+        rope = rope_by_kind(config, bool(window), 1e6, config.number("rope_local_base_freq", 1e4))
+        q, k = attention.rotary(q, k, rope=rope)
         h = attention.attention(q, k, v, scale=scale, window=window)
         h = attention.linear("o_proj", h, x.shape, bias=bias)
         x = gemma2.add_mlp(layer, x + norm(layer, "post_attention_layernorm", h))

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from tecore.models.scope import Scope
     from tecore.models.symbols import Symbol
 
+LLAVA = "llava", "llava_next", "llava_onevision"
+
 
 def sizes(hidden: int, inner: int, layers: int, heads: int, vocabulary: int) -> dict[str, int]:
     """transformers' default sizes, which a nested config may leave out."""
@@ -31,11 +33,14 @@ def project_qkv(attention: Scope, x: Symbol, bias: bool = False) -> list[Symbol]
     ]
 
 
-def self_attention(layer: Scope, x: Symbol, bias: bool = False, **options: Any) -> Symbol:
+def self_attention(
+    layer: Scope, x: Symbol, bias: bool = False, rotary: bool = True, **options: Any
+) -> Symbol:
     """`options` are those of `Scope.attention`."""
     attention = layer.module("self_attn")
     q, k, v = project_qkv(attention, x, bias)
-    q, k = attention.rotary(q, k)
+    if rotary:
+        q, k = attention.rotary(q, k)
     return attention.linear("o_proj", attention.attention(q, k, v, **options), x.shape, bias=bias)
 
 
@@ -43,6 +48,7 @@ def self_attention(layer: Scope, x: Symbol, bias: bool = False, **options: Any) 
     "llama",
     defaults={"attention_bias": False, "mlp_bias": False, **sizes(4096, 11008, 32, 32, 32000)},
     gguf=Gguf("llama", permuted=True),
+    inside=LLAVA,
 )
 def llama(model: Scope) -> Symbol:
     config = model.config

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from tecore.models.families.llama import self_attention, sizes
+from tecore.models.families.llama import LLAVA, self_attention, sizes
 from tecore.models.family import Gguf, family
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ DEFAULTS = {
     "mistral",
     defaults=DEFAULTS,
     gguf=Gguf("llama", permuted=True, when=lambda file: file.get("attention.sliding_window")),
-    inside=["mistral3"],
+    inside=["mistral3", *LLAVA],
 )
 def mistral(model: Scope) -> Symbol:
     layers = model.layers("model.layers")

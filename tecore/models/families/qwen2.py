@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from tecore.models.config import MAX_LENGTH, Config
-from tecore.models.families.llama import project_qkv, sizes
+from tecore.models.families.llama import LLAVA, project_qkv, sizes
 from tecore.models.family import Gguf, family
-from tecore.models.fields import MAX_COUNT
+from tecore.models.fields import MAX_COUNT, Fields
 
 if TYPE_CHECKING:
     from tecore.models.scope import Scope
@@ -33,17 +33,19 @@ def windows(config: Config) -> list[int | None]:
     return config.windows(late, window_size(config))
 
 
-def self_attention(layer: Scope, x: Symbol, window: int | None, bias: bool = True) -> Symbol:
+def self_attention(
+    layer: Scope, x: Symbol, window: int | None, bias: bool = True, rope: Fields | None = None
+) -> Symbol:
     attention = layer.module("self_attn")
     q, k, v = project_qkv(attention, x, bias)
-    q, k = attention.rotary(q, k)
+    q, k = attention.rotary(q, k, rope=rope)
     return attention.linear("o_proj", attention.attention(q, k, v, window=window), x.shape)
 
 
-@family("qwen2", defaults=DEFAULTS, gguf=Gguf("qwen2"))
-def qwen2(model: Scope) -> Symbol:
+@family("qwen2", defaults=DEFAULTS, gguf=Gguf("qwen2"), inside=LLAVA)
+def qwen2(model: Scope, rope: Fields | None = None) -> Symbol:
     x = model.embed("model.embed_tokens")
     for layer, window in zip(model.layers("model.layers"), windows(model.config), strict=True):
-        x = x + self_attention(layer, layer.rms_norm("input_layernorm", x), window)
+        x = x + self_attention(layer, layer.rms_norm("input_layernorm", x), window, rope=rope)
         x = x + layer.gated_mlp("mlp", layer.rms_norm("post_attention_layernorm", x))
     return model.head("lm_head", model.rms_norm("model.norm", x))

@@ -9,6 +9,7 @@ from tecore.models.families.llama import project_qkv
 from tecore.models.family import Gguf, family
 
 if TYPE_CHECKING:
+    from tecore.models.fields import Fields
     from tecore.models.scope import Scope
     from tecore.models.symbols import Symbol
 
@@ -17,10 +18,13 @@ if TYPE_CHECKING:
 DEFAULTS = qwen2.DEFAULTS | {"attention_bias": False, "use_qk_norm": True}
 
 
-def self_attention(layer: Scope, x: Symbol, window: int | None) -> Symbol:
+def self_attention(
+    layer: Scope, x: Symbol, window: int | None, rope: Fields | None = None
+) -> Symbol:
     attention, bias = layer.module("self_attn"), layer.config.attention_bias
     q, k, v = project_qkv(attention, x, bias)
-    q, k = attention.rotary(attention.rms_norm("q_norm", q), attention.rms_norm("k_norm", k))
+    q, k = attention.rms_norm("q_norm", q), attention.rms_norm("k_norm", k)
+    q, k = attention.rotary(q, k, rope=rope)
     attended = attention.attention(q, k, v, window=window)
     return attention.linear("o_proj", attended, x.shape, bias=bias)
 

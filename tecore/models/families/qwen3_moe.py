@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tecore.models.families import qwen2, qwen3
 from tecore.models.families.llama import sizes
@@ -11,11 +11,24 @@ from tecore.models.family import Gguf, family
 from tecore.models.fields import MAX_COUNT, MAX_WIDTH
 
 if TYPE_CHECKING:
+    from tecore.models.checkpoints.gguf_config import GgufSettings
     from tecore.models.scope import Scope
     from tecore.models.symbols import Symbol
 
 
 EXPERT_DEFAULTS = {"decoder_sparse_step": 1, "norm_topk_prob": False}
+
+
+def expert_width_from_gguf(config: dict[str, Any], file: GgufSettings) -> None:
+    """The first files leave it out."""
+    if "moe_intermediate_size" not in config:
+        chosen = file.size("expert_used_count", MAX_COUNT)
+        config["moe_intermediate_size"] = file.size("feed_forward_length", MAX_WIDTH) // chosen
+
+
+def _from_gguf(config: dict[str, Any], file: GgufSettings) -> None:
+    expert_width_from_gguf(config, file)
+    config["norm_topk_prob"] = True
 
 
 def has_experts(layer: Scope) -> bool:
@@ -38,7 +51,7 @@ def routed_experts(mlp: Scope, x: Symbol) -> Symbol:
     | EXPERT_DEFAULTS
     | {"num_key_value_heads": 4, "moe_intermediate_size": 768}
     | {"num_experts": 128, "num_experts_per_tok": 8},
-    gguf=Gguf("qwen3moe", finish=lambda config, _: config.update(norm_topk_prob=True)),
+    gguf=Gguf("qwen3moe", finish=_from_gguf),
 )
 def qwen3_moe(model: Scope) -> Symbol:
     window = qwen2.window_size(model.config) or None

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
+
 from tecore.api import paged
 from tecore.api.kv_cache import KVCache
 from tecore.api.rowwise import builtin
@@ -49,26 +51,44 @@ class Rotation(Node):
 class Attention(Node):
     """It stores each token's key and value, and attends to those that are stored.
 
-    Its inputs are q, k and v; or q alone, if it reads the cache of `source`; or, once the fuser has
-    given it a `rotation`, the three side by side as qkv.
+    Its inputs are q, k and v; or q alone, if it reads the cache of `source`; or q and latent. The
+    fuser may put the first two forms side by side as qkv, and add a factor for each token's q.
+    In the last two, q is overwritten.
     """
 
     heads: int
     kv_heads: int
     head_dim: int
+    value_dim: int
     window: int | None
     settings: dict[str, Any]  # keywords of `KVCache.attend`
     source: Attention | None = None
-    rotation: Rotation | None = None
-    norms: dict[str, Any] = field(default_factory=dict)  # keywords of `KVCache.write_qkv`
+    # What the write of qkv or latent also does: the turn, and keywords such as norms' weights.
+    rotary: Rotary | None = None
+    writing: dict[str, Any] = field(default_factory=dict)
 
     is_row_local: ClassVar[bool] = False
 
+    @property
+    def latent(self) -> bool:
+        return "latent" in self.inputs
+
     def specs(self, options: Options) -> Iterable[Spec]:
-        unused = "cache_write" if self.rotation else "qkv_write"
-        family = paged.specs("float32", self.head_dim, options.kv_dtype, options.deterministic)
+        forms = {key: key in self.writing for key in ("value_norm", "keys_as_values")}
+        family = paged.specs(
+            *("float32", self.head_dim, options.kv_dtype, options.deterministic),
+            value_dim=self.value_dim,
+            latent=self.latent,
+            **forms,
+        )
+        if score := self.settings.get("score"):
+            given = {k: v for k, v in self.settings.items() if k in score._arguments}
+            traced, _ = score.bind(given)
+            family += [traced.within(each) for each in family if each.op == "attention"]
+        unused = "qkv_write" if "k" in self.inputs else "cache_write"
         hints = {"heads": self.heads, "kv_heads": self.kv_heads}
-        return [each.hinted(**hints) for each in family if each.op != unused]
+        scaling = builtin("scale_row").specs("float32") if "factor" in self.inputs else []
+        return [*(each.hinted(**hints) for each in family if each.op != unused), *scaling]
 
     def attach(self, store: Store, options: Options) -> None:
         self.pool: PagedPool = store.pool(PagedPool, self.window)
@@ -76,20 +96,38 @@ class Attention(Node):
             self.index: int = self.source.index
             return
         sizes = FIRST_BLOCKS, self.kv_heads, self.head_dim, BLOCK
-        cache = KVCache(*sizes, "float32", **vars(options), _heads=self.heads)
+        values: dict[str, Any] = {"value_dim": self.value_dim, "latent": self.latent}
+        cache = KVCache(*sizes, "float32", **vars(options), **values, _heads=self.heads)
         self.index = self.pool.add(cache)
 
     def record(self, step: Step) -> None:
         cache, feed = self.pool.caches[self.index], step.feed(self.pool)
         given = {name: step.rows(value) for name, value in self.inputs.items()}
-        given = {name: x.reshape(len(x), -1, self.head_dim) for name, x in given.items()}
-        if self.rotation:
-            where = feed.slots, step.positions, step.angles(self.rotation.rotary)
-            neox = not self.rotation.interleaved
-            step.program.add(cache.write_qkv, given["qkv"], *where, neox=neox, **self.norms)
-            given["q"] = given["qkv"][:, : self.heads]
-        elif not self.source:
-            step.program.add(cache.write, given["k"], given["v"], feed.slots)
-        out = step.rows(self.result).reshape(given["q"].shape)
+        factor = given.pop("factor", None)
+        queries = self._record_write(step, cache, feed.slots, given)
+        if factor is not None:
+            rows = queries.reshape(len(queries), -1)
+            step.program.add(builtin("scale_row"), rows, factor, out=rows)
+        out = step.rows(self.result).reshape(-1, self.heads, self.value_dim)
         plan = feed.plan(step, cache, self.heads)
-        step.program.add(cache.attend, given["q"], plan, **self.settings, out=out)
+        step.program.add(cache.attend, queries, plan, **self.settings, out=out)
+
+    def _record_write(
+        self, step: Step, cache: KVCache, slots: np.ndarray, rows: dict[str, np.ndarray]
+    ) -> np.ndarray:
+        """Returns the queries."""
+        given = {
+            name: x.reshape(len(x), -1, self.value_dim if name == "v" else self.head_dim)
+            for name, x in rows.items()
+        }
+        angles = (step.positions, step.angles(self.rotary)) if self.rotary else ()
+        add, writing = step.program.add, self.writing
+        if self.latent:
+            add(cache.write_latent, given["q"], given["latent"], slots, *angles, **writing)
+        elif "k" in given:
+            add(cache.write, given["k"], given["v"], slots)
+        elif "qkv" in given and self.source:
+            add(cache.rotate_queries, given["qkv"], *angles, **writing)
+        elif "qkv" in given:
+            add(cache.write_qkv, given["qkv"], slots, *angles, **writing)
+        return given["q"] if "q" in given else given["qkv"][:, : self.heads]
