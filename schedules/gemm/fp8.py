@@ -122,6 +122,12 @@ def _codes_of(panels: Panels, block: Pointer) -> Pointer:
     return block + panels.columns * _SCALE_BYTES
 
 
+class _Tile(Tile):
+    def step(self, a: Sequence[Expr], b: Sequence[Expr]) -> None:
+        """Add one step, given the vector of each block of rows and of columns."""
+        self._emit(1, lambda side, block, *_: (a, b)[side][block])
+
+
 class Fp8Product(DenseRows):
     def __init__(self, context: Context) -> None:
         self.context, (self._widening, self.panels) = context, _panels(context)
@@ -179,7 +185,7 @@ class Fp8Product(DenseRows):
             with self._many.each(rows, count) as (turn, top, height):
                 stride, offset = Prefetch.share(turn, count, (last - first) * group_bytes)
 
-                def add_group(tiles: Sequence[Tile], group: Expr, _: Sequence[Pointer]) -> None:
+                def add_group(tiles: Sequence[_Tile], group: Expr, _: Sequence[Pointer]) -> None:
                     (tile,) = tiles
                     passed = (group - first) * group_bytes * stride // CACHE_LINE
                     ahead = ir.let((weights + (following + offset + passed)).address)
@@ -205,14 +211,14 @@ class Fp8Product(DenseRows):
                 for at in range(0, 4 * lanes, lanes):
                     target.store(start + at, self._widening.convert(source.load(start + at, lanes)))
 
-    def _rows_of(self, tile: Tile, top: Expr, group: Expr) -> list[Pointer]:
+    def _rows_of(self, tile: _Tile, top: Expr, group: Expr) -> list[Pointer]:
         """Where a group starts, in each of the tile's blocks of rows."""
         m = self.instruction.rows
         first = (self.a + top * self.a_stride + group * (self.panels.block * m)).fixed()
         return [first + row * self.a_stride for row in range(0, tile.rows, m)]
 
     def _widen_and_accumulate(
-        self, tiles: Sequence[Tile], group: Expr, blocks: Sequence[Pointer], distance: Expr
+        self, tiles: Sequence[_Tile], group: Expr, blocks: Sequence[Pointer], distance: Expr
     ) -> None:
         instruction, widening = self.instruction, self._widening
         a_lanes, b_lanes = (n * instruction.depth for n in (instruction.rows, instruction.columns))
@@ -224,7 +230,7 @@ class Fp8Product(DenseRows):
             for line in range(0, size, CACHE_LINE):
                 start.prefetch(distance + line, 4 - self.context.knob("prefetch_level"))
 
-        def add_steps(tile: Tile, codes: Pointer, first: Expr) -> None:
+        def add_steps(tile: _Tile, codes: Pointer, first: Expr) -> None:
             """Those whose codes are converted together."""
             starts = range(0, step_bytes, b_lanes)
             loaded = (
@@ -252,7 +258,7 @@ class Fp8Product(DenseRows):
         weights: Pointer,
         panels: Sequence[Expr],
         groups: tuple[Expr, Expr],
-        add_group: Callable[[Sequence[Tile], Expr, Sequence[Pointer]], None],
+        add_group: Callable[[Sequence[_Tile], Expr, Sequence[Pointer]], None],
     ) -> None:
         """Add a range of groups to the results of some panels, with a tile for each."""
         columns, stride = self.panels.columns, self.room.results_stride
@@ -262,7 +268,7 @@ class Fp8Product(DenseRows):
         with ir.loop(*groups) as group:
             at = group * self.panels.block_bytes
             blocks = [(weights + (each * self.room.panel_bytes + at)).fixed() for each in panels]
-            tiles = [Tile(self.instruction, rows, columns) for _ in panels]
+            tiles = [_Tile(self.instruction, rows, columns) for _ in panels]
             for tile in tiles:
                 tile.clear()
             add_group(tiles, group, blocks)
@@ -285,7 +291,7 @@ class Fp8Product(DenseRows):
             totals.load(result)
         return totals
 
-    def _add_scaled(self, totals: Accumulators, tile: Tile, scales: Pointer) -> None:
+    def _add_scaled(self, totals: Accumulators, tile: _Tile, scales: Pointer) -> None:
         m, n, lane = self.instruction.rows, self.instruction.columns, self.instruction.lane
         places = sorted(itertools.product(range(m), range(n)), key=lambda place: lane(*place))
         for column in range(self.panels.columns // n):

@@ -116,8 +116,8 @@ class Experts:
 
     @property
     def nbytes(self) -> int:
-        held = [*self._layers, *(order for order in self._orders if order is not None)]
-        return sum(each.nbytes for each in held)
+        orders = sum(order.nbytes for order in self._orders if order is not None)
+        return sum(layer.nbytes for layer in self._layers) + orders
 
     @property
     def info(self) -> KernelInfo:

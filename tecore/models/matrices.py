@@ -103,7 +103,7 @@ class Codes:
         group = self._packed_group(k) or k
         groups = np.arange(0, k, group) // self.group_size
         names = rows.keys() & {"scales", "zero_points", "offsets"}
-        fields = {name: np.take(rows[name], groups, axis=1) for name in names}
+        fields: dict[str, Any] = {name: np.take(rows[name], groups, axis=1) for name in names}
         return GroupedLinear.from_codes(
             codes, **fields, bits=self.bits, group_size=group, order=order
         )

@@ -14,8 +14,6 @@ from tecore.models.checkpoints.adapters import Adapter
 from tecore.models.config import Config, family_of
 from tecore.models.family import Family
 from tecore.models.matrices import Matrix, Rows
-from tecore.models.tensors import check_shape as check_shape
-from tecore.models.tensors import missing as missing
 
 _WORDS_IN_A_SUM = 512
 
