@@ -1,9 +1,9 @@
 """The product with 8-bit float weights, their packer, and reading their rows back.
 
 Every e4m3 value is exact in 16 bits, so the micro-kernels for such weights multiply them.
-A few rows widen the weights in registers, as they stream from memory. More rows widen
-each block once, into a buffer. Both do the same arithmetic: a group of weights is summed from zero,
-and that sum times the group's scale is added to the total.
+A few rows widen the weights in registers, as they stream from memory. More rows widen each block
+once, into a buffer. Both do the same arithmetic: a group of weights is summed from zero, and that
+sum times the group's scale is added to the total.
 """
 
 from __future__ import annotations
@@ -90,7 +90,11 @@ def _knobs(spec: Spec, target: Target) -> list[Knob]:
         Knob("unroll", (2, 4, 8), 2 if wide else 4),
         Knob("block_depth", _BLOCK_DEPTHS, 256 if wide else 512, "prefill", live=True),
         Knob("prefetch_bytes", distances, 2048, "decode", live=True),
-        *common_knobs(pack_cost=32),
+        # Streams that lie near each other read memory faster.
+        *(
+            replace(knob, default=256) if knob.name == "stream_columns" else knob
+            for knob in common_knobs(pack_cost=32)
+        ),
     ]
 
 
@@ -239,7 +243,6 @@ class Fp8Product(DenseRows):
             weights = [pieces(ir.let(widening.convert(each)), b_lanes) for each in loaded]
             for nth, b in enumerate(zip(*weights, strict=True)):
                 tile.step([row.load((first + nth) * a_lanes, a_lanes) for row in rows], b)
-            self.context.unit.forget_memory()
 
         for block in blocks:
             prefetch(block, self.panels.columns * _SCALE_BYTES)
@@ -250,6 +253,7 @@ class Fp8Product(DenseRows):
             for step in range(0, unroll, widening.steps):
                 for tile, source in zip(tiles, sources, strict=True):
                     add_steps(tile, source, trip + step)
+                self.context.unit.forget_memory()
 
     def _run_tiles(
         self,
