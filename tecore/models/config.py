@@ -72,8 +72,11 @@ def family_of(config: Mapping[str, Any]) -> Family:
         )
     if text is not whole and whole.text("model_type") not in ("", model_type, *found.inside):
         raise whole.unsupported("model_type")
-    heads = whole.items("architectures", str)
-    if heads and not any(x.endswith(("CausalLM", "ConditionalGeneration", "Model")) for x in heads):
+    heads, endings = (
+        whole.items("architectures", str),
+        ("CausalLM", "ConditionalGeneration", "Model"),
+    )
+    if heads and not any(x.endswith(endings) or x in found.inside for x in heads):
         raise whole.unsupported("architectures", "causal language models")
     return found
 

@@ -21,6 +21,7 @@ from hybrid_models import (
     saved,
     transformers,
 )
+from safetensors.numpy import load_file, save_file
 
 PROMPT = TOKENS[:75]
 EXACT = 1e-4
@@ -111,6 +112,17 @@ def test_inside_a_multimodal_checkpoint(name, outer, vision, tmp_path):
     config = transformers.AutoConfig.for_model(outer, **parts)
     model = disturb(transformers.AutoModelForImageTextToText.from_config(config))
     copy.deepcopy(model).half().save_pretrained(tmp_path)
+    check(tmp_path, model)
+
+
+def test_inside_nemotron_omni(tmp_path):
+    """The text model under that class's prefix, beside a tensor of its projector."""
+    model, folder = saved("nemotron_h")
+    tensors = {f"language_model.{k}": v for k, v in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | {"mlp1.0.weight": np.ones(8, np.float16)}, tmp_path / "model.safetensors")
+    config = {"model_type": "nemotron_h_omni", "architectures": ["NemotronH_Omni_Reasoning_V3"]}
+    config["llm_config"] = json.loads((folder / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config))
     check(tmp_path, model)
 
 

@@ -44,9 +44,10 @@ def test_on_x86(target, kernel, tmp_path):
     assert f"{kernel}-fma" in done.stdout
 
 
+@pytest.mark.skipif(not EVERYTHING, reason="each target is another compilation")
 @pytest.mark.parametrize(
     ("target", "instruction"),
-    [("avx512", "vfmadd"), ("avx2", "vfmadd"), ("neon", "fmla")][: 1 + 2 * EVERYTHING],
+    [("avx512", "vfmadd"), ("avx2", "vfmadd"), ("neon", "fmla")],
 )
 def test_the_tiles_multiply_without_spilling(target, instruction):
     lines = assembly.of("gated_delta_rule", "float32", target)

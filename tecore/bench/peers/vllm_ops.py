@@ -221,10 +221,8 @@ def _delta_rule(work: Work) -> Call:
         arguments = a_log, bias, *rows, a, b, states, slots, starts, True, 1.0, 20.0
         return _op("fused_sigmoid_gating_delta_rule_update_cpu", *arguments)
 
-    gates, chunks = (
-        _op("fused_gdn_gating_cpu", a_log, a, b, bias),
-        _op("chunk_gated_delta_rule_cpu"),
-    )
+    gates = _op("fused_gdn_gating_cpu", a_log, a, b, bias)
+    chunks = torch.ops._C.chunk_gated_delta_rule_cpu.default
 
     def prefill() -> Tensor:
         return chunks(*rows, *gates(), first, True, starts, False, True, slots, 1e-6)[0]

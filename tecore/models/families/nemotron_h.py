@@ -163,7 +163,7 @@ _MIXERS = {LINEAR: _mamba, FULL: _attention, "mlp": _mlp, "moe": _experts}
         for name in ("nemotron_h", "nemotron_h_moe")
     ],
     older_names={"backbone.": "model."},
-    inside=["nemotron_h_omni"],
+    inside=["nemotron_h_omni", "NemotronH_Omni_Reasoning_V3"],  # and its class, named like no other
 )
 def nemotron_h(model: Scope) -> Symbol:
     config, kinds = model.config, _kinds(model.config)
