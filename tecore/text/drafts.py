@@ -25,7 +25,9 @@ _LOOKUP_PRIORS = [(length**2 + 1) / (length**2 + 10) for length in range(LONGEST
 # A draft model's guesses are told apart by its own probability of them, in fifths.
 _MODEL_PRIORS = 0.35, 0.5, 0.65, 0.8, 0.95
 _MODEL_PRIOR = 0.7
-_PATIENCE = 128  # tokens, after which a draft model that seemed too slow is timed again
+# Bad luck may make a draft model look useless. It is tried again after this many steps without it,
+# and at each doubling.
+_FIRST_RETRY = 16
 
 # The draft model's sequence lives as long as the model's, so a chat does not read it again.
 _shadows: weakref.WeakKeyDictionary[Sequence, Sequence] = weakref.WeakKeyDictionary()
@@ -86,9 +88,13 @@ class DraftModel:
         self._agreed = 0  # the sequence holds that many of the text's tokens, and then `_read`
         self._read: list[int] = []
         self._unjudged: list[tuple[int, int]] = []  # guesses with their kinds
-        self._is_timed, self._idle = is_timed, 0
-        self._costs = costs_of(decoder, is_timed)
-        self._by_kind, self._overall = HitRates(_MODEL_PRIORS), HitRates([_MODEL_PRIOR])
+        self._is_timed, self._by_kind = is_timed, HitRates(_MODEL_PRIORS)
+        self._refusals = 0  # steps for which it seemed not worth running
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._costs = costs_of(self._decoder, self._is_timed)
+        self._overall = HitRates([_MODEL_PRIOR])
 
     @property
     def hit_rate(self) -> float:
@@ -102,12 +108,7 @@ class DraftModel:
 
     def observe(self, token: int) -> None:
         if not self._unjudged:
-            self._overall.fade(0)
-            self._idle += 1
-            if self._idle == _PATIENCE:
-                self._costs = costs_of(self._decoder, self._is_timed)
             return
-        self._idle = 0
         guess, kind = self._unjudged.pop(0)
         self._by_kind.record(kind, guess == token)
         self._overall.record(0, guess == token)
@@ -133,6 +134,10 @@ class DraftModel:
             self._unjudged.append((guess, kind))
             if len(unread) <= 2:  # more is catching up, which says little of a step
                 self._costs.record(1, time.perf_counter() - started)
+        if not len(plan):
+            self._refusals += 1
+            if self._refusals.bit_count() == 1 and self._refusals >= _FIRST_RETRY:
+                self._start_afresh()
 
     def _catch_up(self, text: array[int]) -> array[int]:
         """Drop the wrong guesses, and return the text's tokens that are still to read."""

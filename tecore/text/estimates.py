@@ -9,7 +9,8 @@ from statistics import median_low
 _PRIOR_WEIGHT = 4  # in guesses
 _MEMORY = 0.99  # what a guess of the same kind leaves of those before it
 _ROW_COST = 0.2  # of a further row, as a share of a step of one, until one has been timed
-_STALE = 256  # steps, after which every size is tried afresh
+_PROBE = 16  # every so many steps one more row is hoped to be cheap, lest it never be timed again
+_SECOND_ROW = 0.5  # where no draft pays, only a likely guess is worth that trial
 
 
 class HitRates:
@@ -26,11 +27,6 @@ class HitRates:
     def record(self, kind: int, is_hit: bool) -> None:
         self._hits[kind] = self._hits[kind] * _MEMORY + is_hit
         self._tries[kind] = self._tries[kind] * _MEMORY + 1
-
-    def fade(self, kind: int) -> None:
-        """For a kind that was not tried, which thus gets another chance in the end."""
-        self._hits[kind] *= _MEMORY
-        self._tries[kind] *= _MEMORY
 
 
 class StepCosts:
@@ -50,6 +46,12 @@ class StepCosts:
         self._steps = 0
 
     def __getitem__(self, rows: int) -> float:
+        if rows > 1 and self._steps % _PROBE == 0:
+            hoped = _SECOND_ROW if rows == 2 else _ROW_COST
+            return min(self._timed(rows), self._timed(rows - 1) + hoped)
+        return self._timed(rows)
+
+    def _timed(self, rows: int) -> float:
         if rows not in self._costs:
             timed = {1: [_ROW_COST] * 2, **self._row_costs}
             nearest = sorted(timed, key=lambda size: abs(size - rows))
@@ -61,8 +63,6 @@ class StepCosts:
         if self._is_fixed:
             return
         self._steps += 1
-        if self._steps % _STALE == 0:
-            self._row_costs, self._costs = {}, {}
         if rows == 1:
             self._singles.append(seconds)
             self.unit = median_low(self._singles) if len(self._singles) > 1 else 0.0

@@ -35,7 +35,8 @@ def speed(prompt, reply, seconds_of):
         total += (seconds := seconds_of(1 + len(guesses), next(steps)))
         drafter.costs.record(1 + len(guesses), seconds)
         for guess in [*guesses, None]:
-            drafter.observe(token := rest.pop(0))
+            text.append(token := rest.pop(0))
+            drafter.observe(token)
             if token != guess:
                 break
     return len(reply) / total
@@ -60,3 +61,12 @@ def test_a_copy_gains_nearly_all_that_it_can_although_some_steps_are_slow(rng):
 def test_drafts_keep_below_a_size_at_which_steps_turn_dear(rng):
     prompt = rng.integers(1000, size=1000).tolist()
     assert speed(prompt, prompt, lambda rows, _: 1 if rows <= 4 else rows) > 3
+
+
+def test_drafts_come_back_after_a_busy_spell(rng):
+    prompt = rng.integers(1000, size=600).tolist()
+
+    def seconds_of(rows, step):
+        return (1 + 0.25 * (rows - 1)) * (5 if 2 <= step < 12 and rows > 1 else 1)
+
+    assert speed(prompt, prompt, seconds_of) > 1.8

@@ -123,6 +123,14 @@ def test_a_hybrid_takes_wrong_drafts_back(name, monkeypatch):
         assert 1 < max(spied.rows[1:]) <= 16
 
 
+def test_a_draft_model_that_is_no_cheaper_is_not_run(decoder, folder, monkeypatch):
+    monkeypatch.undo()
+    twin = open_model(folder)
+    monkeypatch.setattr(twin, "_run", spied := Spy(twin._run))
+    assert len(list(decoder.generate(PROMPT, 50, seed=0, stop=(), draft=twin))) == 50
+    assert spied.rows == [len(PROMPT)]
+
+
 def test_drafted_texts_have_the_models_distribution(decoder, draft, steps):
     settings = Settings(0.9, 2, repetition_penalty=1.05)
     options = {**settings._asdict(), "stop": ()}
