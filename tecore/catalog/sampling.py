@@ -75,8 +75,8 @@ def _sample_sample(
     logits = normal(0, (tokens, vocabulary), "float32", 2)
     history = np.random.default_rng(1).integers(vocabulary, size=64, dtype=np.int32)
     settings = reference.Settings(0.8, *((200, 0.9, 0.01, 1.3) if filtered else ()))
-    arguments = {"tokens": blank((tokens,), np.int32), "logits": logits, "history": history}
-    arguments |= {**settings._asdict(), "seed": 7, "position": 100}
+    arrays = {"tokens": blank((tokens,), np.int32), "logits": logits, "history": history}
+    arguments = {**arrays, **settings._asdict(), "seed": 7, "position": 100}
     verify = partial(reference.check_draws, logits, history, settings, 7, 100)
     return Sample(f"{tokens}x{vocabulary}", arguments, ["tokens"], verify)
 

@@ -136,6 +136,8 @@ class Decoder:
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         """The model's own, which is read on first use."""
+        if self._source is None:
+            raise ValueError("this decoder was not opened from files, so it has no tokenizer")
         return Tokenizer(self._source)
 
     @functools.cached_property

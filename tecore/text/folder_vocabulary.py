@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 from tecore.models.sources import Source, read_json
@@ -64,12 +65,17 @@ def _llamas_spaces(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _settings(source: Source, name: str) -> dict[str, Any]:
-    path = source.find(name)
-    return read_json(path) if path else {}
+    if not (path := source.find(name)):
+        return {}
+    return read_json(path) if name == "config.json" else _read_exactly(path)
 
 
 def _pipeline(source: Source) -> dict[str, Any]:
-    path = source.file("tokenizer.json")
+    return _read_exactly(source.file("tokenizer.json"))
+
+
+def _read_exactly(path: Path) -> dict[str, Any]:
+    """Unlike in a config, a stray byte here would change a token or a template."""
     if path.stat().st_size > MAX_TOKENIZER_BYTES:
         raise ValueError(f"{path}: over the limit of {MAX_TOKENIZER_BYTES >> 20} MiB")
     try:

@@ -227,6 +227,11 @@ def test_files_may_be_saved_on_windows_and_a_broken_one_is_named(tmp_path):
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": 2,}')
     with pytest.raises(ValueError, match=r"generation_config\.json: not valid JSON"):
         Tokenizer(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    (tmp_path / "tokenizer_config.json").write_text('{"chat_template": "café"}', "cp1252")
+    with pytest.raises(ValueError, match=r"tokenizer_config\.json: not valid JSON: 'utf-8'"):
+        Tokenizer(tmp_path)
+    (tmp_path / "tokenizer_config.json").unlink()
     for text, message in ("{", r"tokenizer\.json: not valid JSON"), ("[]", "malformed"):
         (tmp_path / "tokenizer.json").write_text(text)
         with pytest.raises(ValueError, match=message):
