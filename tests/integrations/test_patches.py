@@ -17,6 +17,7 @@ from transformers.models.gemma import modeling_gemma as gemma
 from transformers.models.llama import modeling_llama as llama
 from transformers.models.mixtral import modeling_mixtral as mixtral
 
+from tecore.integrations.hf import live
 from tecore.torch import accelerate
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -243,22 +244,38 @@ def test_an_edit_is_heeded_whenever_it_is_made(family, edit, monkeypatch):
     assert_alike(original, late, **inputs)
 
 
-def test_an_edit_between_two_tokens_keeps_the_cache():
-    def edit(model):
-        def process(ids, scores):
+@pytest.mark.parametrize("way", ["processor", "hook", "method"])
+def test_an_edit_between_two_tokens_is_heeded(way, monkeypatch):
+    def run(model):
+        def edit(*arguments):
             model.model.rotary_emb.inv_freq /= 2
-            return scores
+            return arguments[-1]
 
-        return [process]
+        options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+        if way == "processor":
+            options["logits_processor"] = [lambda ids, scores: edit(scores)]
+        elif way == "hook":
+            model.register_forward_hook(edit)
+        else:
+            method = transformers.GenerationMixin.prepare_inputs_for_generation
+            patched = functools.wraps(method)(lambda *args, **kw: edit(method(*args, **kw)))
+            monkeypatch.setattr(llama.LlamaForCausalLM, method.__name__, patched)
+        return model.generate(**batch(9, 4), **options).logits
 
     original = tiny()
     accelerate(fast := copy.deepcopy(original))
-    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
-    wanted, found = (
-        model.generate(**batch(9, 4), **options, logits_processor=edit(model)).logits
-        for model in (original, fast)
-    )
-    assert_close(found, wanted)
+    assert_close(run(fast), run(original))
+
+
+def test_a_plain_generate_checks_the_model_once_each_time(monkeypatch):
+    original, checks, is_stale = tiny(), [], live.Assumptions.is_stale
+    accelerate(fast := copy.deepcopy(original))
+    monkeypatch.setattr(live.Assumptions, "is_stale", lambda x: checks.append(1) or is_stale(x))
+    assert_generates_alike(original, fast, batch(9), max_new_tokens=4)
+    assert len(checks) == 1
+    for model in original, fast:
+        model.model.rotary_emb.inv_freq /= 4
+    assert_generates_alike(original, fast, batch(9), max_new_tokens=4)
 
 
 def test_a_call_that_is_not_causal():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import threading
 from array import array
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from torch import nn
 from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from tecore.integrations.hf import generating
 from tecore.integrations.hf.batch import Batch, Place, Row
 from tecore.integrations.hf.cache import can_be_paged, paged_layer
 from tecore.integrations.hf.direct import why_ops_are_watched
@@ -27,7 +29,6 @@ _CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else 
 _CACHE_NAMES = "cache", "past_key_values"
 _TAKEN = {"input_ids", "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
 _TAKEN |= {"return_dict", *_CACHE_NAMES}
-_OUTPUTS = "output_hidden_states", "output_attentions", "output_router_logits"
 
 
 class DecoderForward:
@@ -59,21 +60,24 @@ class DecoderForward:
 
     def decoder(self, model: nn.Module) -> LiveDecoder | str:
         """One that has the model's present weights, or the reason why there is none."""
+        checked = generating.checked.get()
+        if checked and model in checked:
+            return self._decoder
         with self._lock:
             if self._assumed is None or self._assumed.is_stale():
                 assumed = Assumptions(model)
                 self._decoder = live_decoder(model, assumed.snapshot, self._kv_dtype)
                 self._assumed = assumed
-            return self._assumed.why_modules_must_run() or self._decoder
+            found = self._assumed.why_modules_must_run() or self._decoder
+        if checked is not None and isinstance(found, LiveDecoder):
+            checked.add(model)
+        return found
 
     def _decoded(self, model: nn.Module, given: Mapping[str, Any]) -> Any:
-        config = model.config
         ids: Any = given.get("input_ids")
         for name in given.keys() - _TAKEN:
             if given[name] is not False or not name.startswith("output_"):
                 return f"it was given {name}"
-        if any(getattr(config, name, False) for name in _OUTPUTS):
-            return "its config asks for more outputs than logits"
         if torch.is_grad_enabled() or model.training or torch.is_autocast_enabled("cpu"):
             return "autograd, training or autocast is on"
         if reason := why_ops_are_watched():
@@ -91,8 +95,8 @@ class DecoderForward:
             return "the logits of padding were asked for"
         if isinstance(live := self.decoder(model), str):
             return live
-        keeps = cache is not None or given.get("use_cache", config.use_cache)
-        cache = DynamicCache(config=config) if cache is None else cache
+        keeps = cache is not None or given.get("use_cache", model.config.use_cache)
+        cache = DynamicCache(config=model.config) if cache is None else cache
         earlier = [max(length - new, 0) for length in lengths]
         tokens = [row[-length:] for row, length in zip(ids.tolist(), lengths, strict=True)]
         try:
@@ -103,27 +107,29 @@ class DecoderForward:
         _hand_over(cache, live.places, after)
         logits = logits.to(next(iter(live.places.values())).dtype)
         output = CausalLMOutputWithPast(logits=logits, **{_CACHE: cache if keeps else None})
-        return output if given.get("return_dict", config.return_dict) else output.to_tuple()
+        return output if given.get("return_dict", model.config.return_dict) else output.to_tuple()
 
 
 def _lengths(given: Mapping[str, Any], rows: int, before: int, new: int) -> list[int] | None:
     """Each row's tokens, old and new, if all its padding is on the left and takes no positions."""
     mask, positions, columns = given.get("attention_mask"), given.get("position_ids"), before + new
-    if mask is None:
-        lengths = np.full(rows, columns)
-    elif type(mask) is not torch.Tensor or mask.shape != (rows, columns):
+    if mask is not None and (type(mask) is not torch.Tensor or mask.shape != (rows, columns)):
         return None
-    else:
-        kept = mask.bool().numpy()
-        lengths = kept.sum(1)
-        if (kept[:, 1:] < kept[:, :-1]).any():
+    lengths = [columns] * rows
+    if mask is not None and 0 in (kept := mask.bool().numpy().tobytes()):
+        by_row = [kept[at : at + columns].lstrip(b"\0") for at in range(0, len(kept), columns)]
+        if any(0 in each for each in by_row):
             return None
+        lengths = list(map(len, by_row))
     if positions is None:
-        return lengths.tolist() if lengths.min() == columns else None
+        return lengths if min(lengths) == columns else None
     if type(positions) is not torch.Tensor or positions.shape not in ((rows, new), (1, new)):
         return None
-    counted = lengths[:, None] + np.arange(-new, 0)
-    return lengths.tolist() if ((positions.numpy() == counted) | (counted < 0)).all() else None
+    for length, row in zip(lengths, itertools.cycle(positions.tolist())):
+        first = max(length - new, 0)
+        if row[new - (length - first) :] != list(range(first, length)):
+            return None
+    return lengths
 
 
 def _batch_of(cache: Any, live: LiveDecoder, lengths: list[int]) -> Batch:

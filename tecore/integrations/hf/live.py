@@ -31,6 +31,7 @@ from tecore.models.tracer import trace_model
 from tecore.runtime.arrays import as_numpy
 
 _ATTENTIONS = "sdpa", "eager", "flex_attention"
+_OUTPUTS = "output_hidden_states", "output_attentions", "output_router_logits"
 _HOOKS = "_forward_hooks", "_forward_pre_hooks"
 
 
@@ -135,6 +136,7 @@ class Assumptions:
         # A Decoder copies vectors and biases, and there is none if a matrix is not packed.
         copied = [x for name, x in parameters.items() if x.ndim == 1 or name.endswith("bias")]
         self.snapshot = Snapshot(modules, copied)
+        self._wants_more = any(getattr(model.config, name, False) for name in _OUTPUTS)
         self._inner = modules[1:]
         self._states = [vars(module) for module in modules]
         self._hooks = [each[name] for each in self._states[1:] for name in _HOOKS]
@@ -154,7 +156,9 @@ class Assumptions:
         return False
 
     def why_modules_must_run(self) -> str | None:
-        """Reasons that come and go, and are worth no new Decoder."""
+        """Reasons that leave the Decoder as it is."""
+        if self._wants_more:
+            return "its config asks for more outputs than logits"
         if any(map(dict.get, self._states, itertools.repeat("training"))):
             return "a module is in training mode"
         if any(map(has_hooks, self._inner if any(self._hooks) else self._inner[:1])):

@@ -115,11 +115,14 @@ class Surgery:
 
     def _install_step(self) -> str | None:
         from tecore.integrations.hf.decoding import DecoderForward
+        from tecore.integrations.hf.generating import generate
 
         forward = DecoderForward(self._note(STEP), self.kv_dtype)
         if isinstance(reason := forward.decoder(self.model), str) and not forward.is_built:
             return reason
         override(self.model, "forward", forward)
+        if "generate" not in vars(self.model):
+            override(self.model, "generate", generate)
         self.report.swapped[STEP] = "Decoder's step, as one native call"
         self.stores_keys = True
         return None
