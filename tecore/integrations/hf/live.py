@@ -65,7 +65,7 @@ def _why_not_cacheable(trace: Trace) -> str | None:
     for node in trace.nodes:
         if isinstance(node, Rotation) and node.rotary.long_after:
             return "its angles change with the length"
-        is_plain = type(node) is Attention and not getattr(node, "latent", None)
+        is_plain = type(node) is Attention and not node.latent
         if type(node).attach is not Node.attach and not is_plain:
             return "its layers keep a state or a latent row, which transformers' cache must hold"
     return None

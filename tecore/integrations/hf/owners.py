@@ -39,7 +39,7 @@ def is_conv1d(module: nn.Module) -> bool:
 def multiplies(module: nn.Module, key: str) -> bool:
     if isinstance(module, nn.MultiheadAttention):
         return key.endswith("proj_weight")
-    is_router = type(module).__name__.endswith("TopKRouter")
+    is_router = type(module).__name__.endswith(("TopKRouter", "TopkRouter"))
     return key == "weight" and (isinstance(module, nn.Linear) or is_conv1d(module) or is_router)
 
 

@@ -26,11 +26,13 @@ class StoredWeights:
     def __init__(self, model: nn.Module) -> None:
         self._checkpoint = _quantised_checkpoint(model)
 
-    def linear(self, name: str, weight: torch.Tensor) -> Layer | None:
-        if self._checkpoint is None:
+    def linear(self, name: str, module: nn.Module) -> Layer | None:
+        """Without the module's bias."""
+        if self._checkpoint is None or not isinstance(module, nn.Linear):
             return None
         try:
-            return _layer_of(self._checkpoint.matrix(name, *weight.shape), weight)
+            matrix = self._checkpoint.matrix(name, *module.weight.shape, module.bias is not None)
+            return _layer_of(matrix, module.weight)
         except ValueError:
             return None
 

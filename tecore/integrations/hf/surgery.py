@@ -226,8 +226,7 @@ class Surgery:
         if not weight.numel() or weight._backward_hooks:
             return "its weight is empty, or has hooks"
         try:
-            stored = None if recipe.transposed else self.stored.linear(owners[0][0], weight)
-            layer = stored or recipe.pack(weight.detach())
+            layer = self.stored.linear(*owners[0][:2]) or recipe.pack(weight.detach())
         except ValueError as error:
             return str(error)
         store = Store(layer, weight.dtype, recipe, note)
@@ -235,7 +234,8 @@ class Surgery:
         vars(packed).update(vars(weight) | vars(packed))
         for _, module, _ in owners:
             tried = isinstance(module, nn.Linear) or type(module).__name__.endswith("Router")
-            if tried and not _uses_the_product(module, packed):
+            # The whole step needs every matrix packed, and knows what each module does with it.
+            if tried and not self.decodes and not _uses_the_product(module, packed):
                 return f"{type(module).__name__} does more with its weight than multiply by it"
         return packed, layer
 
