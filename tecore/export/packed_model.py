@@ -62,6 +62,9 @@ class Head(IntEnum):
     SYMBOLS = auto()
     # Version 1's words end here.
     MOVES = auto()  # the address of the pair of rows that brings the last token to the front
+    # As POSITIONS and STARTS, for the one token whose logits are wanted.
+    WANTED_POSITIONS = auto()
+    WANTED_STARTS = auto()
     # Addresses for a model that keeps states, or 0.
     STATE_SLOTS = auto()  # the one request's row of that table
     CHECKPOINTS = auto()  # (length, slot) for each, and for one more
@@ -219,6 +222,8 @@ def write(path: Path, decoder: Decoder, library: Library, context: int) -> None:
         Head.STARTS: step.starts,
         Head.SEQ_LENS: step.lengths,
         Head.MOVES: step.moves,
+        Head.WANTED_POSITIONS: step.wanted_positions,
+        Head.WANTED_STARTS: step.wanted_starts,
     }
     for each in step.feeds.values():
         if isinstance(each, recurrent.SlotFeed):

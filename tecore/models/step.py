@@ -66,6 +66,10 @@ class Step:
         self.moves = self.indices("moves", "int32", 2)  # of wanted rows, from and to
         self.lengths = self.indices("requests", "int32")  # of each sequence, with its new tokens
         self.starts = self.program.varying("bounds", np.zeros(MAX_TOKENS + 1, np.int32))
+        # The same for the wanted tokens alone, where a layer only reads an earlier one's cache.
+        self.wanted_positions = self.indices("wanted", "int64")
+        self.wanted_starts = self.program.varying("bounds", np.zeros(MAX_TOKENS + 1, np.int32))
+        self._places_wanted = False
         self._capacities = {slots: slots.capacity for pool in pools for slots in pool.slots}
         self.feeds = {pool: pool.feed(self) for pool in pools}
         self._angles: dict[Rotary, np.ndarray] = {}
@@ -87,6 +91,9 @@ class Step:
             self.positions[rows] = range(start * variants + variant, stop * variants, variants)
             if wanted and row > done + wanted:
                 moves += zip(range(row - wanted, row), range(done, done + wanted), strict=True)
+            if self._places_wanted:
+                self.wanted_positions[done : done + wanted] = self.positions[row - wanted : row]
+                self.wanted_starts[nth + 1] = done + wanted
             done += wanted
             self.starts[nth + 1], self.lengths[nth] = row, stop
             for feed, state in zip(self.feeds.values(), states, strict=True):
@@ -102,6 +109,13 @@ class Step:
     def indices(self, extent: str, dtype: str, *shape: int) -> np.ndarray:
         """An array to fill before each run, with a row for each of "tokens" or "requests"."""
         return self.program.varying(extent, np.zeros((MAX_TOKENS, *shape), dtype))
+
+    def places(self) -> tuple[np.ndarray, np.ndarray]:
+        """For the rows of the node being recorded: their positions, and each request's first."""
+        if self._writing not in self._short:
+            return self.positions, self.starts
+        self._places_wanted = True
+        return self.wanted_positions, self.wanted_starts
 
     def feed(self, pool: Pool) -> Any:
         feed: Feed = self.feeds[pool]

@@ -19,8 +19,9 @@ from family_models import (
 from tiny_models import TOKENS, all_logits, error_of, open_exact
 
 from tecore.api import dispatch
+from tecore.models import step
 from tecore.models.decoder import decoder_specs, network_of
-from tecore.models.nodes.attention import Rotation
+from tecore.models.nodes.attention import Attention, Rotation
 from tecore.models.nodes.rows import Copy, Rowwise
 
 EXACT = 1e-4  # float32 throughout
@@ -124,6 +125,19 @@ def test_the_caches_write_turns_and_normalises_each_head(name):
         assert not isinstance(node, Rotation | Copy)
         # Gemma 4 normalises its layers' inputs once, with a row for each of the five.
         assert not isinstance(node, Rowwise) or node.heads in (1, 5)
+
+
+def test_layers_that_share_a_cache_see_only_the_wanted_rows():
+    model, folder = saved("gemma4-shared")
+    nodes, wanted = step.for_wanted_rows(network_of(folder).nodes)
+    attentions = [each for each in nodes if isinstance(each, Attention)]
+    assert [each.outputs[0] in wanted for each in attentions] == [False] * 3 + [True] * 2
+
+    # In the first step no row is wanted, and in the second none of the last request's.
+    tokens, decoder = TOKENS * 9, open_exact(folder)
+    lengths = np.array([step.MAX_TOKENS + 9, 1, len(tokens)])
+    found = decoder.extend([decoder.sequence() for _ in lengths], [tokens[:n] for n in lengths])
+    assert error_of(found, logits_of(model, tokens)[lengths - 1]) < EXACT
 
 
 @pytest.mark.parametrize("name", CONVERTIBLE)

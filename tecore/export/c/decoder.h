@@ -106,7 +106,11 @@ static inline tecore_status tecore_step_(int64_t *words, const int32_t *tokens, 
   int64_t is_first_version = words[$VERSION] == 1, wanted = logits != NULL;
   int64_t moves = wanted && count > 1, requests = 1 + (is_first_version && moves);
   int64_t *replay = words + (is_first_version ? $SYMBOLS + 1 : $REPLAY);
-  if (!is_first_version) *(int32_t *)(intptr_t)words[$MOVES] = (int32_t)count - 1;
+  if (!is_first_version) {
+    *(int32_t *)(intptr_t)words[$MOVES] = (int32_t)count - 1;
+    *(int64_t *)(intptr_t)words[$WANTED_POSITIONS] = (start + count - 1) * words[$POSITION_STRIDE];
+    ((int32_t *)(intptr_t)words[$WANTED_STARTS])[1] = (int32_t)wanted;
+  }
   for (int64_t i = 0; i < count; i++) {
     int64_t row = (i + requests - 1) % count;
     ((int64_t *)(intptr_t)words[$TOKENS])[row] = tokens[i];

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -44,7 +44,8 @@ class Rotation(Node):
             record_copy(step, x, out)
         size, angles = self.result.width // self.heads, step.angles(self.rotary)
         neox = not self.interleaved
-        step.program.add(rotary_embedding, step.positions, out, None, size, angles, neox)
+        positions, _ = step.places()
+        step.program.add(rotary_embedding, positions, out, None, size, angles, neox)
 
 
 @dataclass(eq=False)
@@ -67,7 +68,10 @@ class Attention(Node):
     rotary: Rotary | None = None
     writing: dict[str, Any] = field(default_factory=dict)
 
-    is_row_local: ClassVar[bool] = False
+    @property
+    def is_row_local(self) -> bool:  # type: ignore[override]
+        """A layer that stores nothing need not see the tokens whose results are unwanted."""
+        return self.source is not None
 
     @property
     def latent(self) -> bool:
@@ -120,7 +124,8 @@ class Attention(Node):
             name: x.reshape(len(x), -1, self.value_dim if name == "v" else self.head_dim)
             for name, x in rows.items()
         }
-        angles = (step.positions, step.angles(self.rotary)) if self.rotary else ()
+        positions, _ = step.places()
+        angles = (positions, step.angles(self.rotary)) if self.rotary else ()
         add, writing = step.program.add, self.writing
         if self.latent:
             add(cache.write_latent, given["q"], given["latent"], slots, *angles, **writing)

@@ -143,10 +143,11 @@ class PageFeed(Feed):
         self._window, self._plans = window, dict[tuple[int, ...], AttentionPlan]()
 
     def plan(self, step: Step, cache: KVCache, heads: int) -> AttentionPlan:
-        """Recorded once for all layers of one shape."""
-        shape = heads, cache.num_kv_heads, cache.head_dim, cache.value_dim, cache.latent
+        """Recorded once for all layers of one shape that have the same rows."""
+        _, starts = step.places()
+        shape = heads, cache.num_kv_heads, cache.head_dim, cache.value_dim, cache.latent, id(starts)
         if shape not in self._plans:
-            batch = step.starts, step.lengths, self.table
+            batch = starts, step.lengths, self.table
             self._plans[shape] = step.program.add(
                 cache.plan, heads, *batch, window=self._window, copy=False
             )
