@@ -7,6 +7,7 @@ widened row of "scaled16", whatever the rows.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
@@ -44,7 +45,8 @@ class Upcoming(NamedTuple):
 class KeyTile:
     """Its groups are numbered from 0. Products may run `slack` keys past the last.
 
-    With a `step` above 1, a staged panel of V runs through that many groups.
+    Strips start on a multiple of `step` groups. A staged panel of V runs through the whole tile, so
+    that PV reads it as one stream.
     """
 
     def __init__(
@@ -56,12 +58,14 @@ class KeyTile:
         self.converts_values = self.operand_dtype != pages.dtype
         self.converts_keys = self.converts_values and not pages.format.integer
         self.stages_values = self.converts_values or step > 1
-        self._key_size, self._value_size = GROUP * pages.key_dim, GROUP * pages.value_dim
+        self._key_size = GROUP * pages.key_dim
+        self._staged_span = most_keys + GROUP  # the extra group keeps panels apart in L1
 
     def wanted(self) -> dict[str, tuple[str, Expr]]:
         pages, keys, latent = self.pages, self._most_keys, self.pages.rows.latent
         table = "int64", (2 * keys + self._slack) // GROUP
         scales = "float32", (keys + self._slack) * pages.format.own_scales
+        staged_values = self._staged_span * pages.value_dim
         return {
             **dict.fromkeys(("key_table", "value_table", "value_fetch_table"), table),
             **dict.fromkeys(("key_scales", "value_scales"), scales),
@@ -69,7 +73,7 @@ class KeyTile:
             "latent_keys": (pages.dtype, keys * pages.key_dim * latent),
             "latent_rows": (pages.dtype, self._key_size * latent),
             "staged_keys": (self.operand_dtype, keys * pages.key_dim * self.converts_keys),
-            "staged_values": (self.operand_dtype, keys * pages.value_dim * self.stages_values),
+            "staged_values": (self.operand_dtype, staged_values * self.stages_values),
         }
 
     def start(self, memory: dict[str, Pointer]) -> None:
@@ -92,10 +96,22 @@ class KeyTile:
             return start + tirx.min(group, self.count - 1) * self._key_size
         return Pointer(self.key_table[group], self.pages.dtype)
 
-    def values(self, group: Expr, staged: bool) -> Pointer:
+    def values(self, group: Expr, dim: Expr, width: int, staged: bool) -> Pointer:
+        """A group's part of the panel of V that has `width` dimensions from `dim`."""
         if staged:
-            return self._memory["staged_values"] + group * self._value_size
+            return self._memory["staged_values"] + (dim * self._staged_span + group * GROUP * width)
+        return self._stored_values(group) + dim * self.pages.value_span
+
+    def _stored_values(self, group: Expr) -> Pointer:
         return Pointer(self.value_table[group], self.pages.dtype)
+
+    def _panels(self, group: Expr) -> Iterator[tuple[Expr, int, Pointer, Pointer]]:
+        """Loop over a group of V: each panel's first dimension and width, where it lies, and where
+        it is staged."""
+        for first, last, width in self.pages.value_panels():
+            with ir.loop(first, last, width) as dim:
+                stored, staged = (self.values(group, dim, width, each) for each in (False, True))
+                yield dim, width, stored.fixed(), staged.fixed()
 
     def _copy_of(self, group: Expr) -> Pointer:
         """Room for a group of V, laid out as the cache is."""
@@ -181,7 +197,7 @@ class KeyTile:
                 scales.store(0, ir.select(used, scales.load(0, GROUP), ir.splat(0.0, GROUP)))
             if not self.pages.format.integer:  # levels are always finite
                 copy = self._copy_of(group)
-                layout.copy_values(self.pages, self.values(group, False), copy, kept)
+                layout.copy_values(self.pages, self._stored_values(group), copy, kept)
                 self.value_table[group] = copy.address
 
     def hide_unused(self, low: Expr, high: Expr) -> None:
@@ -224,42 +240,35 @@ class KeyTile:
                 values = scaled.decoded(source.load(at, panel), key_scales.load(token, panel))
                 result.store(at, values)
             value_scales = (self.value_scales + group * GROUP).fixed()
-            source, result = self.values(group, False), self.values(group, True).fixed()
-            for first, last, width in pages.value_panels():
-                with ir.loop(first, last, width) as dim, ir.loop(GROUP) as token:
-                    at = ir.let(dim * GROUP + token * width)
-                    result.store(at, scaled.decoded(source.load(at, width), value_scales[token]))
+            for _, width, source, result in self._panels(group):
+                with ir.loop(GROUP) as token:
+                    codes = source.load(token * width, width)
+                    result.store(token * width, scaled.decoded(codes, value_scales[token]))
             for scales in key_scales, value_scales:
                 scales.store(0, scaled.remainder(scales.load(0, GROUP)))
 
     def stage(self, fetches: Expr) -> None:
         """With few rows this is much of the work, so it `fetches` the groups to come as well."""
-        pages, step, width = self.pages, self.step, self._unit.chunk
-        dims = pages.value_dim if step == 1 and not pages.spans_block else pages.value_panel
+        pages, step, chunk = self.pages, self.step, self._unit.chunk
         lead = ir.let(ir.select(fetches, self.count, 0))
 
         def convert(source: Pointer, result: Pointer, size: int, ahead: Pointer) -> None:
-            with ir.loop(0, size, width) as at:
+            with ir.loop(0, size, chunk) as at:
                 ahead.prefetch(at, locality=2)
-                stored = source.load(at, width)
+                stored = source.load(at, chunk)
                 result.store(at, pages.operand(stored) if self.converts_values else stored)
-
-        def panels_of(group: Expr) -> Pointer:
-            return (self.values(group // step * step, True) + group % step * GROUP * dims).fixed()
 
         with ir.loop(self.count) as group:
             if self.converts_keys:
                 source, result = self.keys(group, False), self.keys(group, True).fixed()
                 convert(source, result, self._key_size, self.keys(group + lead, False))
-            source, result = self.values(group, False), panels_of(group)
             ahead = Pointer(self.value_fetch_table[group + lead], pages.dtype)
-            with ir.loop(0, pages.value_dim, dims) as dim:
-                places = source + dim * pages.value_span, result + dim * GROUP * step
-                convert(*places, dims * GROUP, ahead + dim * GROUP)
+            for dim, width, source, result in self._panels(group):
+                convert(source, result, width * GROUP, ahead + dim * GROUP)
         if step == 1:
             return
         with ir.loop(self.count, ir.round_up(self.count, step)) as group:
             if pages.format.own_scales:
                 self.value_scales.store(group * GROUP, ir.splat(0.0, GROUP))
-            with ir.loop(0, pages.value_dim, dims) as dim:
-                (panels_of(group) + dim * GROUP * step).clear(dims * GROUP)
+            with ir.loop(0, pages.value_dim, pages.value_panel) as dim:
+                self.values(group, dim, pages.value_panel, True).clear(pages.value_panel * GROUP)

@@ -1,7 +1,7 @@
 """QK and PV on AMX, for strips of up to 32 rows.
 
-A group of K is whole tiles as it lies. A tile of V is 32 keys deep, so V is staged in pairs of
-groups, and strips start on a pair.
+A group of K is whole tiles as it lies. A tile of V is 32 keys deep, so V is staged, and strips
+start on a pair of groups.
 """
 
 from __future__ import annotations
@@ -132,12 +132,11 @@ class MatrixValues(Values):
         def add_dims(tile: MatrixTile, left: Expr, share: _Share) -> None:
             tile.load(rows + left, item.stride)
             with ir.loop(strip.first, strip.last, 2) as group:
-                values = (keys.values(group, True) + left * PAIR).fixed()
 
                 def columns(j: int) -> Pointer:
                     ahead = keys.value_fetch_table[group + j % 2 + fetching.lead]
                     share.fetch(ahead + (left // PAIR + j // 2) * stored_bytes)
-                    return values + j * SIDE * PAIR
+                    return keys.values(group, left + j * SIDE, SIDE, staged=True)
 
                 of_pair = memory.weights + (group - strip.first) * GROUP
                 tile.step(lambda i: of_pair + i * SIDE * stride, 2 * stride, columns, ROW_BYTES)

@@ -275,18 +275,16 @@ class Values(_Product):
         steps, fades, stride = GROUP // k, memory.fades, memory.weight_stride
 
         def add_dims(rows: int, dims: int, left: Expr, staged: bool) -> None:
-            span = GROUP if staged else pages.value_span
             convert = pages.operand if keys.converts_values and not staged else None
             at = rows_of(item.sums + (strip.top * item.stride + left), item.stride)
             tile = Tile(instruction, rows, ir.round_up(dims, n))
             tile.load(lambda row, column: Through(at(row, column), lambda v: v * fades[row]))
             with ir.loop(strip.first, strip.last) as group:
-                values = keys.values(group, staged).fixed() + left * span
                 columns = []
                 for dim in range(0, dims, n):
                     first = dim // panel * panel
                     width = min(panel, dims - first)
-                    start = values + (first * span + (dim - first) * k)
+                    start = keys.values(group, left + first, width, staged) + (dim - first) * k
                     columns.append(Columns(start, width * k, width if width < n else None, convert))
                 of_group = memory.weights + (group - strip.first) * (GROUP * m)
                 done = left * (strip.last - strip.first) + (group - strip.first) * dims
