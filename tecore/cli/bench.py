@@ -25,7 +25,8 @@ from tecore.targets.cpu import cpu_name
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("groups", nargs="*", type=_group, metavar="GROUP", help=f"any of {', '.join(suite.GROUPS)}")
+    groups = ", ".join(suite.ALL_GROUPS)
+    add("groups", nargs="*", type=_group, metavar="GROUP", help=f"any of {groups}")
     add(
         "--model", default="smollm2-135m", help="a preset, Hugging Face name, folder or config.json"
     )
@@ -156,6 +157,6 @@ def _native_output_to_stderr() -> Iterator[None]:
 
 def _group(text: str) -> str:
     # Before Python 3.12, `choices` refuses an empty list of positional arguments.
-    if text not in suite.GROUPS:
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(suite.GROUPS)}")
+    if text not in suite.ALL_GROUPS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(suite.ALL_GROUPS)}")
     return text

@@ -16,8 +16,7 @@ from test_formats import attend, check, filled
 from tvm import te
 
 import tecore
-from tecore import reference
-from tecore.api.score import score
+from tecore import reference, score
 from tecore.export.header import header_of
 from tecore.runtime import manifest
 
@@ -235,8 +234,7 @@ def test_a_library_serves_c_and_python_without_the_source(tmp_path):
     script = """if True:
         import sys; sys.modules["tvm"] = None
         import numpy as np, tecore
-        from tecore.api.score import score
-        score = score("same_document", tecore.load("scores.so"))
+        score = tecore.score("same_document", tecore.load("scores.so"))
         value = np.float32([1, 2, 4]).repeat(8).reshape(3, 1, 8)
         options = {"score": score, "documents": np.int32([0, 1, 1])}
         print(*tecore.attention(0 * value, value, value, **options)[:, 0, 0])
