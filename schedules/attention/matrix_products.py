@@ -121,12 +121,15 @@ class MatrixValues(Values):
         self, strip: Strip, keys: KeyTile, fetching: Fetching, memory: StripMemory, item: ItemRows
     ) -> None:
         head_dim, stored_bytes = self.head_dim, PAIR * SIDE * self.pages.item_bytes
-        fades, stride = memory.fades, memory.weight_stride
+        corrections, stride = memory.corrections, memory.weight_stride
         rows = (item.sums + strip.top * item.stride).fixed()
-        with ir.loop(ir.select(strip.opening, 0, strip.rows)) as nth, ir.when(fades[nth] != 1.0):
+        with (
+            ir.loop(ir.select(strip.opening, 0, strip.rows)) as nth,
+            ir.when(corrections[nth] != 1.0),
+        ):
             row = (rows + nth * item.stride).fixed()
             schedule = RowSchedule(self.context.unit, head_dim, multiple=head_dim)
-            schedule.output(softmax.scaled(schedule.input(row), fades[nth]), row)
+            schedule.output(softmax.scaled(schedule.input(row), corrections[nth]), row)
             schedule.run()
 
         def add_dims(tile: MatrixTile, left: Expr, share: _Share) -> None:

@@ -47,7 +47,7 @@ class StripMemory:
 
     def __init__(self, pv: Instruction, rows: int, keys: int, chunk: int) -> None:
         self._rows, self._chunk, self._dtype = rows, chunk, pv.a_dtype
-        self.lanes = ir.round_up(rows, chunk)  # of `fades`
+        self.lanes = ir.round_up(rows, chunk)  # of `corrections`
         self.score_stride = keys + GROUP  # an odd number of cache lines
         # Weights take the place of their scores, unless the instruction interleaves rows.
         self._in_place = pv.rows == 1
@@ -57,13 +57,13 @@ class StripMemory:
     def wanted(self) -> dict[str, tuple[str, Expr]]:
         size = self._rows * self.score_stride
         return {
-            "fades": ("float32", self.lanes),
+            "corrections": ("float32", self.lanes),
             "scores": ("float32", self._chunk + size),  # a mask may write before the first
             "weights": (self._dtype, size * (not self._in_place)),
         }
 
     def start(self, memory: dict[str, Pointer]) -> None:
-        self.fades, self.scores = memory["fades"], memory["scores"] + self._chunk
+        self.corrections, self.scores = memory["corrections"], memory["scores"] + self._chunk
         self.weights = self.scores.view(self._dtype) if self._in_place else memory["weights"]
 
 
@@ -269,16 +269,16 @@ class Values(_Product):
     def add(
         self, strip: Strip, keys: KeyTile, fetching: Fetching, memory: StripMemory, item: ItemRows
     ) -> None:
-        """Shrink each row's sums by its fade, and add this tile's values."""
+        """Scale each row's sums by its correction, and add this tile's values."""
         pages, instruction = self.pages, self.instruction
         m, n, k, panel = instruction.rows, instruction.columns, instruction.depth, pages.value_panel
-        steps, fades, stride = GROUP // k, memory.fades, memory.weight_stride
+        steps, corrections, stride = GROUP // k, memory.corrections, memory.weight_stride
 
         def add_dims(rows: int, dims: int, left: Expr, staged: bool) -> None:
             convert = pages.operand if keys.converts_values and not staged else None
             at = rows_of(item.sums + (strip.top * item.stride + left), item.stride)
             tile = Tile(instruction, rows, ir.round_up(dims, n))
-            tile.load(lambda row, column: Through(at(row, column), lambda v: v * fades[row]))
+            tile.load(lambda row, column: Through(at(row, column), lambda v: v * corrections[row]))
             with ir.loop(strip.first, strip.last) as group:
                 columns = []
                 for dim in range(0, dims, n):

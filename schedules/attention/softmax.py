@@ -93,15 +93,15 @@ class Softmax:
                 scores.store(before - back - chunk, hidden)
 
     def _raise_peaks(self, length: Expr) -> None:
-        """`fades` first holds the tile's peaks. Its spare lanes leave the next rows as they are."""
-        fades, lanes = self.memory.fades, self.memory.lanes
-        fades.store(0, ir.splat(maths.NO_PEAK, lanes))
+        """`corrections` first holds the tile's peaks. Its spare lanes change no later row."""
+        corrections, lanes = self.memory.corrections, self.memory.lanes
+        corrections.store(0, ir.splat(maths.NO_PEAK, lanes))
         with self._each_row() as (nth, _, scores):
             schedule = self._schedule(length)
-            (fades[nth],) = schedule.run(maths.tile_peak(schedule.input(scores, "scores")))
+            (corrections[nth],) = schedule.run(maths.tile_peak(schedule.input(scores, "scores")))
         schedule, places = (
             self._schedule(lanes),
-            ((self.rows.peaks + self.strip.top).fixed(), fades),
+            ((self.rows.peaks + self.strip.top).fixed(), corrections),
         )
         peaks, tile_peaks = map(schedule.input, places)
         results = maths.raised(peaks, tile_peaks, self.logits.factor)
@@ -130,4 +130,4 @@ class Softmax:
             packed = PackedRow.at(memory.weights, instruction, memory.weight_stride, nth)
             schedule.output(norms.converted(weights, packed.dtype), packed, Rounding.MAY_FLUSH)
             (added,) = schedule.run(total)
-            rows.totals[row] = rows.totals[row] * memory.fades[nth] + added
+            rows.totals[row] = rows.totals[row] * memory.corrections[nth] + added

@@ -26,7 +26,7 @@ def raised(peaks: te.Tensor, tile_peaks: te.Tensor, factor: Expr) -> tuple[te.Te
     """For several rows: their peaks with this tile too, and what their earlier sums shrink by."""
     new = te.compute(peaks.shape, lambda i: at_least(tile_peaks[i], peaks[i]), "peaks")
     return new, te.compute(
-        new.shape, lambda i: decay(peaks[i] - new[i], factor, "float32"), "fades"
+        new.shape, lambda i: decay(peaks[i] - new[i], factor, "float32"), "corrections"
     )
 
 

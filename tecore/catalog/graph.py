@@ -56,7 +56,7 @@ class Read(NamedTuple):
     guard: int | None
 
 
-class Result(NamedTuple):
+class Output(NamedTuple):
     value: int
     length: int | None  # None for a scalar
 
@@ -69,7 +69,7 @@ class Graph:
     nodes: tuple[Node, ...]
     reads: tuple[Read, ...]
     divisors: tuple[int, ...]  # each must be positive
-    results: tuple[Result, ...]
+    results: tuple[Output, ...]
     is_tuple: bool
 
     @functools.cached_property
@@ -91,7 +91,7 @@ class Graph:
             tuple(Node(kind, dtype, tuple(of), text) for kind, dtype, of, text in stored["nodes"]),
             tuple(Read(*each) for each in stored["reads"]),
             tuple(stored["divisors"]),
-            tuple(Result(*each) for each in stored["results"]),
+            tuple(Output(*each) for each in stored["results"]),
             stored["is_tuple"],
         )
 

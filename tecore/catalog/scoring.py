@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from tecore.catalog.definition import argument_of
-from tecore.catalog.graph import Argument, Graph, Node, Read, Result
+from tecore.catalog.graph import Argument, Graph, Node, Output, Read
 from tecore.catalog.lazy import Expr, te, tirx
 from tecore.catalog.spec import FLOAT_DTYPES, Spec
 from tecore.catalog.tracing import MAX_PARAMETERS, DefinitionError, Scope, Tracer, handle_of
@@ -144,7 +144,7 @@ class _ScoreTracer(Tracer):
         self._arrays[tensor.op] = name
         return tensor
 
-    def _results(self, returned: Any) -> tuple[Result, ...]:
+    def _results(self, returned: Any) -> tuple[Output, ...]:
         if isinstance(returned, int | float) and not isinstance(returned, bool):
             returned = tirx.const(returned, "float32")
         returned = returned.asobject() if hasattr(returned, "asobject") else returned
@@ -158,10 +158,10 @@ class _ScoreTracer(Tracer):
         self._never, self._always = (self._constant(n, "bool") for n in (0, 1))
         self._masks: dict[tuple[int, float], int] = {}
         if (mask := self._equals(value, -math.inf)) == self._never:
-            return (Result(value, None),)
+            return (Output(value, None),)
         # Adding -inf to a score of NaN must mask it too.
         masked = self._float("select", mask, self._constant(-math.inf), value)
-        return Result(masked, None), Result(mask, None)
+        return Output(masked, None), Output(mask, None)
 
     def _equals(self, number: int, infinity: float) -> int:
         """A condition under which a node is `infinity`, whatever the score."""

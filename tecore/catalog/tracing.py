@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tecore.catalog.graph import Argument, Graph, Node, Read, Result, varies
+from tecore.catalog.graph import Argument, Graph, Node, Output, Read, varies
 from tecore.catalog.lazy import Expr, te, tirx
 
 MAX_NODES = 1000
@@ -107,7 +107,7 @@ class Tracer:
         self._seen[handle_of(variable), self._once] = self._variables[handle_of(variable)], variable
         return variable
 
-    def result(self, returned: Any) -> Result:
+    def result(self, returned: Any) -> Output:
         if isinstance(returned, te.TensorSlice):
             if any(isinstance(each, slice) for each in returned.indices):
                 raise DefinitionError(
@@ -130,7 +130,7 @@ class Tracer:
             value = self._element(returned, [], self._once)
         if self.nodes[value].dtype != "float32":
             raise self._refusal(returned, self._once, "a result must be float32")
-        return Result(value, length)
+        return Output(value, length)
 
     def too_large(self) -> DefinitionError:
         return DefinitionError(

@@ -29,6 +29,10 @@ def banded(z, head, query, key, gain: float):
     return te.if_then_else((query - key) % 7 < 3, z * gain, -INF)
 
 
+def banded_in_numpy(z, head, query, key):
+    return np.where((query - key) % 7 < 3, z * 1.5, -INF)
+
+
 @score
 def everything(z, head, query, key, documents, near, far, shown, gain: float = 0.5):
     """Each way to read an array: by one position, in reverse under a guard, and by another's."""
@@ -73,9 +77,7 @@ def test_numbers_and_the_built_in_options(rng):
     operands = qkv(rng, 700)  # an item's rows then end in different tiles of keys
     options = {"softcap": 3.0, "alibi_slopes": np.float32([0.1, 0.01]), "window": 90}
     for features in {}, options, {"causal": False, "scale": -0.2, "sinks": np.float32([1, 2])}:
-        expected = reference.attention(
-            *operands, score=lambda z, h, q, k: np.where((q - k) % 7 < 3, z * 1.5, -INF), **features
-        )
+        expected = reference.attention(*operands, score=banded_in_numpy, **features)
         expected.check(tecore.attention(*operands, score=banded, gain=1.5, **features))
 
 
@@ -138,13 +140,16 @@ def test_an_index_outside_an_array_is_refused_before_any_write(shape, message, r
 
 
 def test_a_value_that_the_function_reads_is_followed(rng):
-    config, operands = types.SimpleNamespace(gain=2.0), qkv(rng, 9)
-    scaled = score(lambda z, head, query, key: z * config.gain)
-    first = scaled.bind({})[0].graph.text
-    config.gain = 0.5
-    assert scaled.bind({})[0].graph.text != first
-    expected = reference.attention(*operands, scale=0.5 * DIM**-0.5)
-    expected.check(tecore.attention(*operands, score=scaled))
+    config, operands = types.SimpleNamespace(period=5), qkv(rng, 30)
+
+    @score
+    def banded(z, head, query, key, gain: float):  # it ends up with the other one's kernel
+        return te.if_then_else((query - key) % config.period < 3, z * gain, -INF)
+
+    banded.like()
+    config.period = 7
+    expected = reference.attention(*operands, score=banded_in_numpy)
+    expected.check(tecore.attention(*operands, score=banded, gain=1.5))
 
 
 @pytest.mark.parametrize(
