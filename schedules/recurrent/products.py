@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 from tecore import intrinsics, ir
 from tecore.catalog.recurrent_ops import PANEL
@@ -53,17 +52,11 @@ def _pieces(length: int, size: int) -> Iterator[tuple[Expr, int]]:
         yield whole, length - whole
 
 
-class Upcoming(NamedTuple):
-    """The next state to be read. Memory should be kept busy, so both passes over S fetch it."""
-
-    address: Expr  # or 0 for none
-    is_halved: Expr  # whether a fold follows, which fetches its second half
-
-
 class Products:
     """Of one head. `columns` is the value dimension, padded to whole panels.
 
     Keys are transposed, as [key_dim, JOURNAL_TOKENS], and updates are [tokens, columns].
+    `upcoming` is the next state's address, or 0: `read` fetches half of it and `fold` the rest.
     """
 
     def __init__(self, context: Context) -> None:
@@ -109,7 +102,7 @@ class Products:
         keys: Pointer,
         tokens: Expr,
         results: Pointer,
-        upcoming: Upcoming,
+        upcoming: Expr,
     ) -> None:
         """Each of `count` rows times S, and then times the keys of `tokens` tokens."""
         context, key_dim = self._context, self._key_dim
@@ -117,8 +110,7 @@ class Products:
         shapes, unroll = TileRows(self._kernel, *tile_shape), context.knob("unroll")
         level = context.knob("prefetch_level")
         with shapes.each(count, shapes.count(count)) as (turn, top, height):
-            stride = ir.select(upcoming.is_halved, CACHE_LINE // 2, CACHE_LINE)
-            stride = ir.let(ir.select((turn == 0) & (upcoming.address != 0), stride, 0))
+            stride = ir.let(ir.select((turn == 0) & (upcoming != 0), CACHE_LINE // 2, 0))
             for shape in shapes.dispatch(height, "read"):
                 first = (rows + top * key_dim).fixed()
                 a = [first + row * key_dim for row in range(shape.rows)]
@@ -137,7 +129,7 @@ class Products:
                     tile.store(rows_of(place + left, self.result_stride))
 
                 for left, width in _pieces(self.columns, shape.columns):
-                    ahead = [ir.let(upcoming.address + 4 * key_dim * left * stride // CACHE_LINE)]
+                    ahead = [ir.let(upcoming + 2 * key_dim * left)]
                     prefetch = Prefetch(ahead, 4 * width, stride, 4 - level) if level else None
                     b = self._operand(self._in_state(state, 0, left), width, PANEL)
                     multiply(b, left, prefetch)
@@ -173,7 +165,7 @@ class Products:
         target: Pointer,
         upcoming: Expr,
     ) -> None:
-        """target = shrink source + keys updates. `upcoming` is the address of an `Upcoming`."""
+        """target = shrink source + keys updates."""
         context, lanes = self._context, self._instruction.columns
         unroll = context.knob("unroll")
         unrolled = ir.let(tokens // unroll * unroll)

@@ -27,7 +27,7 @@ from tecore.ir.views import View
 from tecore.schedules.context import Context
 from tecore.schedules.recurrent import batch
 from tecore.schedules.recurrent.batch import BatchEntry
-from tecore.schedules.recurrent.products import Products, Upcoming
+from tecore.schedules.recurrent.products import Products
 from tecore.schedules.rowwise.sweeps import RowSchedule
 
 CHUNK = 16  # tokens. The work within a chunk grows with its square
@@ -197,7 +197,6 @@ class Scan(ABC):
         slot, done = ir.Cell(request.read_state), ir.Cell(0)
         self.shrink = ir.Cell(1.0)
         next_state = self._state(following, following.request.read_state).address
-        next_journal = self._journal(following, following.request.read_journal)
         self._fetch_row(following, following.request.first_row)
         with ir.repeat_while(done.live < total):
             start = done.get()
@@ -206,17 +205,17 @@ class Scan(ABC):
             stop = ir.let(ir.select(is_folded, tirx.min(stop, folded), stop))
             count, held = ir.let(stop - start), ir.let(tirx.max(start - folded, 0))
             state, rows = self._state(item, slot.get()), ir.let(request.first_row + start - pending)
-            upcoming = ir.let(ir.select(stop == total, next_state, 0))
+            # A fold would leave memory idle. Without one, the hardware's prefetcher does better.
+            upcoming = ir.let(ir.select(tirx.all(is_folded, stop == total), next_state, 0))
             with ir.when(is_new):
                 self._load_rows(rows, held, count)
             with ir.otherwise(), ir.loop(count) as nth:
                 journal = self._journal(item, request.read_journal)
-                self._fetch_entry(next_journal.at(start + nth))
                 self._copy(journal.at(start + nth), self.window.at(held + nth))
                 self._advance(ir.let(held + nth))
             self.products.transpose(self.window.keys, held, held + count, self.memory["keys"])
             with ir.when(is_new):
-                self._run_chunk(state, rows, held, count, Upcoming(upcoming, is_folded))
+                self._run_chunk(state, rows, held, count, upcoming)
             with ir.when(is_folded):
                 slot.set(request.write_state)
                 self._fold(state, count, self._state(item, request.write_state), upcoming)
@@ -300,7 +299,7 @@ class Scan(ABC):
         self.products.add(row, memory["coefficients"], self.window.updates, tokens)
 
     def _run_chunk(
-        self, state: Pointer, rows: Expr, held: Expr, count: Expr, upcoming: Upcoming
+        self, state: Pointer, rows: Expr, held: Expr, count: Expr, upcoming: Expr
     ) -> None:
         products, results, end = self.products, self.memory["results"], ir.let(held + count)
         key_rows = count if self.reads_by_keys else 0
@@ -330,11 +329,6 @@ class Scan(ABC):
                 _fetch(self.of_head(view, row, item.head), self.value_dim)
             with ir.when(call.gate.present):
                 _fetch(self.of_head(call.gate, row, item.head), self.value_dim)
-
-    def _fetch_entry(self, entry: Entries) -> None:
-        _fetch(entry.keys, self.key_dim)
-        _fetch(entry.updates, self.value_dim)
-        _fetch(entry.decays, 1)
 
     def write(self, token: Token, result: Callable[[RowSchedule], te.Tensor]) -> None:
         """Write a token's result, after its gate if there is one."""
