@@ -22,6 +22,7 @@ from tecore.ir import Expr, Pointer
 
 ROUNDER_BITS = 0x4B400000  # adding an integer below 2^22 to these bits adds it to the float
 SLICE = 16  # chunks
+_BOUNDED = 16  # activations, each half of which keeps to `Format.activation_bound`
 _SMALLEST_SCALE = 2.0**-126  # its reciprocal is still finite
 
 
@@ -52,6 +53,8 @@ class Activations:
         """The consecutive weights whose products one accumulator can hold."""
         centre = centre_of(self.format)
         most = self.instruction.exact_depth(max(centre, self.format.largest_level - centre))
+        if self.format.activation_bound:
+            most = max(most, _BOUNDED)
         return min(1 << most.bit_length() - 1, self.format.span)
 
     @property
@@ -155,8 +158,10 @@ class Activations:
             peaks = reduced(tirx.Max, 0)
             if self.format.activation_span > CHUNK:
                 peaks = _across(tirx.Max, [peaks] * lanes)
-            step = ir.bits(peaks, "float32") * ir.splat(1 / 127, lanes)
-            scale = ir.let(tirx.Max(ir.splat(_SMALLEST_SCALE, lanes), step))  # a NaN stays
+            scale = _scale(peaks, 127)
+            if bound := self.format.activation_bound:
+                exceeds = self._heaviest(source, ir.let(ir.splat(1.0, lanes) / scale)) > bound
+                scale = ir.let(ir.select(exceeds, _scale(peaks, bound // (_BOUNDED // 2)), scale))
             inverses.store(0, ir.splat(1.0, lanes) / scale)
             words.store(0, ir.bits(scale, "int32"))
             with ir.loop(ir.opaque(lanes)) as nth:
@@ -175,6 +180,20 @@ class Activations:
         """The chunks that are quantised at once: those that share a scale, or a register's."""
         shared = self.format.activation_span // CHUNK
         return shared if shared > 1 else self.unit.lanes
+
+    def _heaviest(self, source: Pointer, inverse: Expr) -> Expr:
+        """Of the activations that share a scale: the most that eight codes' magnitudes add up to."""
+        lanes = self._lanes
+        most = ir.Cell(ir.splat(0, lanes, "uint32"))
+        with ir.loop(0, ir.opaque(self.format.activation_span), _BOUNDED) as at:
+            magnitudes = pieces(tirx.abs(source.load(at, _BOUNDED)), lanes)
+            rounded = [multiply_add(m, inverse, ir.splat(ROUNDER, lanes)) for m in magnitudes]
+            sums = _folded(tirx.Add, rounded)
+            for other in 4, 1:
+                sums = ir.let(sums + ir.pick(sums, (lane ^ other for lane in range(lanes))))
+            most.set(tirx.Max(most.live, sums))
+        both = tirx.Max(ir.pick(most.get(), [0]), ir.pick(most.get(), [2]))
+        return ir.index(both) - _BOUNDED // 2 * ROUNDER_BITS % 2**32
 
     def _store_codes(self, source: Pointer, inverse: Expr, chunk: Pointer, row: Expr) -> list[Expr]:
         """Returns a vector of partial sums for each part of the chunk."""
@@ -205,6 +224,12 @@ class Activations:
             return [rounder + share]
         # A negative lower half has borrowed from the upper one.
         return [share + (share & ir.splat(0x8000, lanes, "int32")) * ir.splat(2, lanes, "int32")]
+
+
+def _scale(peaks: Expr, steps: int) -> Expr:
+    lanes = ir.lanes_of(peaks)
+    step = ir.bits(peaks, "float32") * ir.splat(1 / steps, lanes)
+    return ir.let(tirx.Max(ir.splat(_SMALLEST_SCALE, lanes), step))  # a NaN stays
 
 
 def _folded(combine: Callable[[Expr, Expr], Expr], vectors: Sequence[Expr]) -> Expr:

@@ -2,8 +2,8 @@
 
 Each thread packs its own block of rows, so there is no barrier. It then walks its panels of
 weights in groups; a group's results stay in a small buffer until the epilogue converts them.
-In a prefill, a thread that has finished takes groups from its neighbours: cores that are shared
-with other tenants, or are of two kinds, do not keep one pace.
+Where arithmetic sets the time, a thread that has finished takes groups from its neighbours: cores
+that are shared with other tenants, or are of two kinds, do not keep one pace.
 """
 
 from __future__ import annotations
@@ -51,13 +51,16 @@ def _block_of_rows(context: Context, product: Product, k: Expr) -> tuple[Expr, E
 class Blocks:
     """One thread's buffers, and its loops over blocks of rows and groups of panels."""
 
-    def __init__(self, context: Context, product: Product, k: Expr, most_rows: Expr) -> None:
+    def __init__(
+        self, context: Context, product: Product, k: Expr, most_rows: Expr, helped: Expr = 0
+    ) -> None:
         self._product, self._k, tile_rows = product, k, product.tile_rows
         self._a_bytes, most_tiles = _block_of_rows(context, product, k)
         tiles = ir.let(ir.ceil_div(most_rows, tile_rows))
         blocks = ir.let(ir.ceil_div(tiles, most_tiles))
         self._height = ir.let(ir.ceil_div(tiles, blocks) * tile_rows)
-        width = ir.select(tiles == 1, context.knob("stream_columns"), context.knob("block_columns"))
+        streamed = tirx.all(tiles == 1, ir.index(helped) == 0)
+        width = ir.select(streamed, context.knob("stream_columns"), context.knob("block_columns"))
         self._width = ir.let(ir.round_up(width, product.strip_columns))
         self._c_stride = ir.let(self._width + CACHE_LINE // 4)
 
@@ -139,7 +142,10 @@ def linear(context: Context, product: Product | None = None) -> None:
         one_block = m <= _block_of_rows(context, product, k)[1] * product.tile_rows
         may_cut_k = tirx.all(packing.may_cut_k(call), one_block)
         grid = Grid(context, product, call.threads, (m, n, k), may_cut_k)
-        helped = ir.let(ir.select(m > DECODE_ROWS, tirx.min(grid.cells - 1, _NEIGHBOURS), 0))
+        has_groups = n >= 2 * grid.cells * context.knob("block_columns")
+        is_busy = tirx.all(m > product.streamed_rows, has_groups, grid.sections == 1)
+        helps = tirx.any(m > DECODE_ROWS, is_busy)
+        helped = ir.let(ir.select(helps, tirx.min(grid.cells - 1, _NEIGHBOURS), 0))
         # A counter for each cell, whose groups others take, or for each panel, whose sections meet.
         cut, columns = grid.sections > 1, ir.let(grid.panel_count * product.panels.columns)
         lines = ir.let(ir.select(cut, grid.panel_count, ir.select(helped > 0, grid.cells, 0)))
@@ -152,7 +158,7 @@ def linear(context: Context, product: Product | None = None) -> None:
                 section = Section(
                     own.section, grid.sections, grid.inputs(own), sums, columns, counters
                 )
-                blocks, private[0] = Blocks(context, product, k, grid.most_rows), 0
+                blocks, private[0] = Blocks(context, product, k, grid.most_rows, helped), 0
                 with blocks.workspace(form.spare_floats) as form.spare, ir.loop(1 + helped) as nth:
                     owner = grid.neighbour(own, nth)
                     shared = counters + (owner.row * grid.column_parts + owner.column) * LINE_WORDS

@@ -57,6 +57,15 @@ class _Source(NamedTuple):
     unpacked: bool
 
 
+class _Fetch(NamedTuple):
+    """What a tile prefetches of each stream, in bytes from the start of its present panel."""
+
+    opening: Expr
+    advance: Expr  # for each chunk
+    end: Expr  # of the stream
+    skip: Expr  # from there to its place in the next group of panels
+
+
 class _Corner(NamedTuple):
     """A tile's first row and first panel, and the distance between its panels."""
 
@@ -135,6 +144,7 @@ def grouped_panels(context: Context) -> tuple[MicroKernel, Panels]:
 
 class GroupedProduct(Product):
     section_step = SLICE * CHUNK
+    streamed_rows = 2
 
     def __init__(self, context: Context) -> None:
         self.context, (self.kernel, self.panels) = context, grouped_panels(context)
@@ -242,22 +252,25 @@ class GroupedProduct(Product):
         ahead = ir.let(ir.select(alone, distance, block * step))
         # Each stream walks adjacent panels: one long run of memory, however short K is.
         spacing = ir.let(ir.ceil_div(self.count, streams))
+        skip = ir.let((self.count - spacing) * self.panel_bytes)
         with ir.loop(spacing) as first, ir.loop(0, chunks, block) as start:
             with self.few.each(rows, tiles) as (turn, top, height):
                 # The tiles share the fetching.
                 opening = ir.let(start * step + ahead + turn * block * step // tiles)
                 advance = ir.let(ir.ceil_div(step, tiles))
+                fetch = _Fetch(opening, advance, ir.let((spacing - first) * self.panel_bytes), skip)
                 for shape in self.few.dispatch(height, "stream"):
                     strip = self._strip(first, shape.columns // columns, spacing)
-                    source = self._streamed(strip, start, opening, advance)
+                    source = self._streamed(strip, start, fetch)
                     self._run_tile(shape, _Corner(top, first, spacing), start, block, source)
 
-    def _streamed(self, strip: list[Pointer], start: Expr, opening: Expr, advance: Expr) -> _Source:
-        """The panels themselves. Each is fetched from `opening` on, `advance` bytes a chunk."""
+    def _streamed(self, strip: list[Pointer], start: Expr, fetch: _Fetch) -> _Source:
+        """The panels themselves."""
         near = self.context.knob("near_chunks")
 
         def streams(nth: Expr) -> tuple[list[Pointer], list[Pointer]]:
-            at = ir.opaque(opening + nth * advance)
+            at = ir.let(fetch.opening + nth * fetch.advance)
+            at = ir.opaque(at + ir.select(at < fetch.end, 0, fetch.skip))
             soon = (start + nth + near) * self.panels.chunk_bytes
             return [each + at for each in strip], [each + soon for each in strip if near]
 

@@ -256,7 +256,10 @@ class IntegerScaledTile(GroupedTile):
 
     def _add_offsets(self, totals: Accumulators, operands: Operands) -> None:
         for k in range(0, CHUNK, self._format.span):
-            offsets = [reader.offset(k, None) for reader in operands.readers]
+            offsets = []
+            for reader in operands.readers:
+                offsets.append(ir.let(self._unit.pin(reader.offset(k, None))))
+                self._unit.forget_memory()
             for block, row in enumerate(operands.rows):
                 total = self._activations.total(row, k)
                 for column, offset in enumerate(offsets):

@@ -39,6 +39,7 @@ class Product(ABC):
     result_dtype: str
     tile_rows: Expr  # final once `check` has run
     strip_columns: int  # `multiply` may write results up to a multiple of this
+    streamed_rows = DECODE_ROWS  # the most whose time is set by reading the weights
 
     def parameters(self) -> list[Parameter]:
         return []

@@ -83,7 +83,8 @@ def _linear_sample(spec: Spec, tokens: int, biased: bool = False) -> Sample:
     def verify(got: Array) -> None:
         rows, columns = some(tokens), some(n, 256)
         terms, added = _decoded(form, stored, columns), None if bias is None else bias[columns]
-        expected = reference.grouped_linear(x[rows], *terms, added, form.activation_span)
+        quantised = form.activation_span, form.activation_bound
+        expected = reference.grouped_linear(x[rows], *terms, added, *quantised)
         expected.check(got[np.ix_(rows, columns)])
 
     def public(tecore: Any, backend: str) -> Callable[[], Any]:

@@ -89,6 +89,10 @@ class Format:
     # The activations are int8, and this many share a scale. Where that is more than a chunk, the
     # first field of `scale` spans as many, and any second one is a small integer.
     activation_span: int = CHUNK
+    # If not 0, the most that eight magnitudes may add up to: in each 16 activations, the first two
+    # of every four, and the last two. Where they would not, fewer than 127 steps are used, which
+    # real activations almost never need. Sums of 16 bits can then hold twice as many products.
+    activation_bound: int = 0
     # For a GGUF type: the bytes of a block in the file, and how to read them.
     file_bytes: int = 0
     unpack: Callable[[Block], Unpacked] | None = None

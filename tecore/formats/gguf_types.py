@@ -39,6 +39,11 @@ def _signed_grid(kind: str, index: str, span: int, magnitudes: tuple[int, ...]) 
     return {"grid": grid, **_table([each * sign for each in magnitudes for sign in (1, -1)])}
 
 
+def _iq2(kind: str, index: str) -> dict[str, Any]:
+    grid = _signed_grid(kind, index, 8, (8, 25, 43))
+    return {**grid, "factor": 1 / 8, "activation_bound": (2**15 - 1) // 43}
+
+
 @cache
 def _shifted_trits() -> np.ndarray:
     """IQ1's grid of -1, 0 and 1: first moved up by an eighth, and then down."""
@@ -83,9 +88,6 @@ _FP4 = _table((0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))  # E2M1
 _IQ4 = _table((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
 _TQ1 = Grid(Field("index", "uint13", 8), _all_trits)
 _IQ1 = {"grid": Grid(Field("index", "uint12", 8), _shifted_trits), **_table((-7, -9, 1, -1, 9, 7))}
-_IQ2_XXS = _signed_grid("IQ2_XXS", "uint8", 8, (8, 25, 43))
-_IQ2_XS = _signed_grid("IQ2_XS", "uint9", 8, (8, 25, 43))
-_IQ2_S = _signed_grid("IQ2_S", "uint10", 8, (8, 25, 43))
 _IQ3_XXS = _signed_grid("IQ3_XXS", "uint8", 4, (4, 12, 20, 28, 36, 44, 52, 62))
 _IQ3_S = _signed_grid("IQ3_S", "uint9", 4, (1, 3, 5, 7, 9, 11, 13, 15))
 
@@ -110,9 +112,9 @@ GGUF_TYPES = (
     _nested("TQ2_0", 2, 66, blocks.tq2_0, zero=1),
     _nested("IQ1_S", 0, 50, blocks.iq1_s, _sc("odd4", 32), factor=1 / 8, **_IQ1),
     _nested("IQ1_M", 0, 56, blocks.iq1_m, _sc("odd4", 16), factor=1 / 8, **_IQ1),
-    _nested("IQ2_XXS", 1, 66, blocks.iq2_xxs, _sc("odd4", 32), factor=1 / 8, **_IQ2_XXS),
-    _nested("IQ2_XS", 1, 74, blocks.iq2_xs, _sc("odd4", 16), factor=1 / 8, **_IQ2_XS),
-    _nested("IQ2_S", 1, 82, blocks.iq2_s, _sc("odd4", 16), factor=1 / 8, **_IQ2_S),
+    _nested("IQ2_XXS", 1, 66, blocks.iq2_xxs, _sc("odd4", 32), **_iq2("IQ2_XXS", "uint8")),
+    _nested("IQ2_XS", 1, 74, blocks.iq2_xs, _sc("odd4", 16), **_iq2("IQ2_XS", "uint9")),
+    _nested("IQ2_S", 1, 82, blocks.iq2_s, _sc("odd4", 16), **_iq2("IQ2_S", "uint10")),
     _nested("IQ3_XXS", 1, 98, blocks.iq3_xxs, _sc("odd4", 32), factor=1 / 4, **_IQ3_XXS),
     _nested("IQ3_S", 1, 110, blocks.iq3_s, _sc("odd4", 32), **_IQ3_S),
     _nested("IQ4_XS", 4, 136, blocks.iq4_xs, _sc("int8", 32), **_IQ4),

@@ -11,18 +11,31 @@ from tecore.reference.matmul import summation_error
 _CHUNK = 32
 
 
-def quantised_activations(x: Array, span: int, precision: DTypeLike = np.float64) -> Array:
+def quantised_activations(
+    x: Array, span: int, bound: int, precision: DTypeLike = np.float64
+) -> Array:
     """What the kernel multiplies: `x` rounded to 127 steps of each span's largest magnitude.
 
-    Without a fused multiply-add, the steps are counted in float32 `precision`.
+    A span takes `bound` // 8 steps instead, if in any 16 of its codes the magnitudes of the even
+    pairs, or of the odd ones, add up to more than a `bound` that is not 0. Without a fused
+    multiply-add, the steps are counted in float32 `precision`.
     """
     k = x.shape[-1]
     padded = np.zeros((*x.shape[:-1], -(-k // span), span), np.float32)
     padded.reshape(*x.shape[:-1], padded.shape[-2] * span)[..., :k] = x
-    with np.errstate(all="ignore"):
+
+    def rounded(steps: int) -> tuple[Array, Array]:
         peak = np.abs(padded).max(axis=-1, keepdims=True)
-        scale = np.maximum(peak * np.float32(1 / 127), np.finfo(np.float32).tiny)
-        values = np.rint(padded.astype(precision) * (np.float32(1) / scale)) * wide(scale)
+        scale = np.maximum(peak * np.float32(1 / steps), np.finfo(np.float32).tiny)
+        codes = np.rint(padded.astype(precision) * (np.float32(1) / scale))
+        return codes, codes * wide(scale)
+
+    with np.errstate(all="ignore"):
+        codes, values = rounded(127)
+        if bound:
+            sums = np.abs(codes).reshape(*codes.shape[:-1], span // 16, 4, 2, 2).sum(axis=(-3, -1))
+            exceeds = (sums > bound).any(axis=(-2, -1))
+            values = np.where(exceeds[..., None], rounded(bound // 8)[1], values)
     return np.asarray(values.reshape(*x.shape[:-1], padded.shape[-2] * span)[..., :k])
 
 
@@ -35,15 +48,20 @@ def terms_of(weight: Array) -> tuple[Array, Array]:
 
 
 def grouped_linear(
-    x: Array, scaled: Array, rest: Array, bias: Array | None = None, span: int = _CHUNK
+    x: Array,
+    scaled: Array,
+    rest: Array,
+    bias: Array | None = None,
+    span: int = _CHUNK,
+    bound: int = 0,
 ) -> Expected:
-    """`span` activations share a scale."""
-    a, offset = quantised_activations(x, span), wide(0 if bias is None else bias)
+    """`span` and `bound` say how the activations are quantised."""
+    a, offset = quantised_activations(x, span, bound), wide(0 if bias is None else bias)
     with np.errstate(all="ignore"):
         # A byte may be shifted by 128 on its way, which at most triples the terms.
         size = np.abs(a) @ (np.abs(scaled) + np.abs(rest)).T + np.abs(offset)
         error = 3 * summation_error(a.shape[-1] // 16) * size
-        if (doubt := np.abs(a - quantised_activations(x, span, np.float32))).any():
+        if (doubt := np.abs(a - quantised_activations(x, span, bound, np.float32))).any():
             error = error + doubt @ np.abs(scaled + rest).T
         return rounded_once(a @ (scaled + rest).T + offset, error, x.dtype)
 

@@ -48,4 +48,5 @@ def random_tensor(rng, kind, n, blocks, fill=None):
 def check_product(got, x, weight, bias=None, kind=None):
     """As in llama.cpp, types with blocks of 256 meet activations with a scale for each 256."""
     span = 256 if kind and block_of(kind)[0] == 256 else 32
-    reference.grouped_linear(x, *reference.terms_of(weight), bias, span).check(got)
+    bound = 762 if kind and kind.startswith("IQ2") else 0
+    reference.grouped_linear(x, *reference.terms_of(weight), bias, span, bound).check(got)

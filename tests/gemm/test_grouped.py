@@ -101,7 +101,8 @@ def test_extreme_codes_do_not_saturate(kind, fill, rng):
     weight = values_of(data, kind)
     x = np.ones((40, weight.shape[1]), F32)
     x[1::2] = -1  # which become -127, and the others 127
-    for rows in x[:2], x:
+    x[2:4, np.arange(x.shape[1]) % 16 >= 12] = 0  # the most that IQ2 takes at 127 steps
+    for rows in x[:4], x:
         check_product(GroupedLinear.from_gguf(data, kind)(rows), rows, weight, kind=kind)
 
 
