@@ -178,6 +178,10 @@ class FloatScaledTile(GroupedTile):
             return
         if place.row == 0:
             self._read_scales(place.column, k)
+        reader, left = self._reader(place.column)
+        if stored := reader.stored_excess(k):  # each row's multiply-add uses its own up
+            self._unit.forget_memory()
+            self._excess = stored.load(left, self._size.columns)
         block, row = (place.row, place.column), self._rows[place.row]
         terms = [(self._scaled(ir.bits(self._sums[block], "float32")), activations.scale(row))]
         if form.has_offset:

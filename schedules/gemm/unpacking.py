@@ -13,9 +13,10 @@ from tecore import ir
 from tecore.formats.format import CHUNK, Field, Format
 from tecore.formats.panels import Panels, Plane
 from tecore.intrinsics import VectorUnit
-from tecore.intrinsics.portable import cast, uint32
+from tecore.intrinsics.portable import ROUNDER, cast, uint32
 from tecore.ir import Expr, Pointer
 from tecore.schedules.context import Context
+from tecore.schedules.gemm.activations import Activations
 
 E7M5_BIAS = 64 << 23  # added to a scale's 12 bits, shifted into place, it gives a float32
 _QUAD = 4  # a grid's entry is a word: codes for four weights, and in its high nibbles four more
@@ -127,6 +128,10 @@ class ChunkReader:
         mask = ir.splat(15 if field.dtype == "e7m5" else 255, self.width, "int32")
         return cast(cast(self._raw(field, k), "int32") & mask, "float32")
 
+    def stored_excess(self, k: int) -> Pointer | None:
+        """Where the scales times minus the rounder are, if they were worked out beforehand."""
+        return None
+
     def row_scale(self) -> Expr:
         assert self.panels.format.row_scale
         return self._raw(self.panels.format.row_scale, 0)
@@ -210,13 +215,17 @@ class UnpackedReader(ChunkReader):
     """The same, from a buffer that `copy` has filled with what the tile takes."""
 
     @staticmethod
-    def format_for(form: Format, scales_integers: bool) -> Format:
-        scale, offset = (Field(name, "float32", form.span) for name in ("scale", "offset"))
-        multipliers = Field("multipliers", "float32", form.span)  # each holds two int16
-        outer = Field("scale", "float32", form.activation_span)
-        scales = (outer, multipliers) if scales_integers else (scale,)
-        zero = form.zero if scales_integers else 0
-        return Format("unpacked", 8, scales, zero, (offset,) * form.has_offset)
+    def format_for(activations: Activations) -> Format:
+        form, offset = activations.format, Field("offset", "float32", activations.format.span)
+        offsets = (offset,) * form.has_offset
+        if activations.scales_integers:
+            outer = Field("scale", "float32", form.activation_span)
+            multipliers = Field("multipliers", "float32", form.span)  # each holds two int16
+            return Format("unpacked", 8, (outer, multipliers), form.zero, offsets)
+        scale, excess = (Field(name, "float32", form.span) for name in ("scale", "excess"))
+        # Where a load is cheaper than a register's copy, and would need no shuffle.
+        keeps_excess = not activations.unit.copies_freely and activations.instruction.rows == 1
+        return Format("unpacked", 8, (scale,), excess if keeps_excess else 0, offsets)
 
     def copy(self, source: ChunkReader) -> None:
         form, (plane,) = self.panels.format, self.panels.planes
@@ -227,10 +236,19 @@ class UnpackedReader(ChunkReader):
             values = [scale]
             if len(form.scale) > 1:
                 values = [source.outer_scale(k), ir.bits(source.multipliers(k), "float32")]
+            if isinstance(form.zero, Field):
+                values.append(scale * ir.splat(-ROUNDER, self.width))
             if form.offset:
                 values.append(source.offset(k, scale))
             for field, value in zip(form.fields, values, strict=True):
                 self.field(field, k).store(0, value)
+
+    def offset(self, k: int, scale: Expr) -> Expr:
+        return self._product(self.panels.format.offset, k)
+
+    def stored_excess(self, k: int) -> Pointer | None:
+        zero = self.panels.format.zero
+        return self.field(zero, k) if isinstance(zero, Field) else None
 
     def multipliers(self, k: int) -> Expr:
         return ir.bits(self._raw(self.panels.format.scale[1], k), "int16")
