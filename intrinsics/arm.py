@@ -26,17 +26,17 @@ from tecore.targets import Target
 class NeonUnit(VectorUnit):
     has_bf16: bool = False
 
-    def to_bfloat16(self, value: Expr, rounding: Rounding, woven: bool) -> Expr:
+    def to_bfloat16(self, value: Expr, rounding: Rounding, deinterleaved: bool) -> Expr:
         if self.has_bf16:
             return ir.wrapper("tecore_bfcvtn", "uint16x8", value)
-        return super().to_bfloat16(value, rounding, woven)
+        return super().to_bfloat16(value, rounding, deinterleaved)
 
     def look_up(self, table: Sequence[int], codes: Expr) -> Expr:
         size, entries = min(ir.lanes_of(codes), 16), constant_bytes(table)
         parts = pieces(codes, size)
         return ir.concat([ir.llvm("aarch64.neon.tbl1", f"uint8x{size}", entries, p) for p in parts])
 
-    def to_int8(self, value: Expr, woven: bool) -> Expr:
+    def to_int8(self, value: Expr, deinterleaved: bool) -> Expr:
         rounded = [ir.llvm("aarch64.neon.fcvtns", "int32x4", half) for half in halves(value)]
         narrowed = [ir.llvm("aarch64.neon.sqxtn", "int16x4", half) for half in rounded]
         return ir.llvm("aarch64.neon.sqxtn", "int8x8", ir.concat(narrowed))

@@ -135,5 +135,5 @@ def _short_float_fma(acc: Expr, a: Expr, b: Expr) -> Expr:
 
 
 SHORT_FLOAT_FMA = Instruction(
-    "avx2-fma-short", "float32", "uint16", 1, 16, 1, _short_float_fma, weave=2
+    "avx2-fma-short", "float32", "uint16", 1, 16, 1, _short_float_fma, ways=2
 )

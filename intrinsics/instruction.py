@@ -28,7 +28,7 @@ class Instruction:
     depth: int
     implement: Callable[[Expr, Expr, Expr], Expr]  # (acc, a, b) -> acc, as whole vectors
     # With 2, the accumulator holds a row's even columns and then its odd ones.
-    weave: int = 1
+    ways: int = 1
     a_lanes: int = 1  # consecutive steps of A in a register, where the instruction can pick one
     # Where the accumulator holds each sum as two int16 halves: (total, acc, multipliers) -> total,
     # which adds each half, times its int16 multiplier, to an int32.
@@ -51,8 +51,8 @@ class Instruction:
 
     def lane(self, row: int, column: int) -> int:
         """Where the accumulator keeps an element."""
-        per_way = self.columns // self.weave
-        return row * self.columns + column % self.weave * per_way + column // self.weave
+        per_way = self.columns // self.ways
+        return row * self.columns + column % self.ways * per_way + column // self.ways
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def tensor_intrinsic(instruction: Instruction) -> str:
 
 
 def _on_operands(instruction: Instruction, body: Callable[..., Any]) -> Any:
-    m, k, ways = instruction.rows, instruction.depth, instruction.weave
+    m, k, ways = instruction.rows, instruction.depth, instruction.ways
     per_way = instruction.columns // ways
     operands = [
         tirx.decl_buffer(shape, ir.storage_dtype(dtype), name, offset_factor=1, layout=None)

@@ -57,7 +57,7 @@ def constant_bytes(values: Sequence[int]) -> Expr:
     return ir.concat([tirx.const(value, "uint8") for value in values])
 
 
-def unweave(vector: Expr) -> Expr:
+def reinterleave(vector: Expr) -> Expr:
     """From even lanes followed by odd lanes, back to their own order."""
     return ir.interleave(*halves(vector))
 
@@ -99,12 +99,12 @@ def multiply_add(a: Expr, b: Expr, c: Expr) -> Expr:
 class VectorUnit(ABC):
     """Conversions on a chunk: two registers of float32, which is one of a 16-bit type.
 
-    A woven chunk holds its even elements in the first register and its odd ones in the second.
-    That order takes no shuffle to reach from bfloat16, and elementwise work does not mind it.
+    A deinterleaved chunk holds its even elements in the first register and its odd ones in the
+    second. That order takes no shuffle to reach from bfloat16, and elementwise work does not mind.
     """
 
     lanes: int  # of float32 in a register
-    weaves: bool = False
+    deinterleaves: bool = False
     fuses: bool = True  # whether `multiply_add` rounds only once
     copies_freely: bool = True  # whether a load's broadcast, or a register's copy, takes no pipe
     wrapper_files: tuple[str, ...] = ()
@@ -113,8 +113,8 @@ class VectorUnit(ABC):
     def chunk(self) -> int:
         return 2 * self.lanes
 
-    def widen(self, raw: Expr, dtype: str, woven: bool = False) -> Expr:
-        if not woven:
+    def widen(self, raw: Expr, dtype: str, deinterleaved: bool = False) -> Expr:
+        if not deinterleaved:
             return widen(raw, dtype)
         pairs = ir.bits(raw, "uint32")
         even, odd = pairs << uint32(16, pairs), pairs & uint32(0xFFFF0000, pairs)
@@ -123,9 +123,9 @@ class VectorUnit(ABC):
     def to_float16(self, value: Expr) -> Expr:
         return ir.bits(cast(value, "float16"), "uint16")
 
-    def to_bfloat16(self, value: Expr, rounding: Rounding, woven: bool) -> Expr:
+    def to_bfloat16(self, value: Expr, rounding: Rounding, deinterleaved: bool) -> Expr:
         word = ir.bits(value, "uint32")
-        if woven and rounding is Rounding.FROM_BF16:
+        if deinterleaved and rounding is Rounding.FROM_BF16:
             # On 16-bit lanes, one register does the rounding of two.
             even, odd = halves(word)
             high, low = high_halves(even, odd), low_halves(even, odd)
@@ -137,7 +137,7 @@ class VectorUnit(ABC):
             rounded = word + uint32(0x8000, word)
         if rounding is Rounding.ANY_INPUT:
             rounded = ir.select(value == value, rounded, word | uint32(0x400000, word))
-        if not woven:
+        if not deinterleaved:
             return cast(rounded >> uint32(16, word), "uint16")
         return high_halves(*halves(ir.let(rounded)))
 
@@ -179,12 +179,12 @@ class VectorUnit(ABC):
         return room.load(0, lanes)
 
     @abstractmethod
-    def to_int8(self, value: Expr, woven: bool) -> Expr:
+    def to_int8(self, value: Expr, deinterleaved: bool) -> Expr:
         """Round half to even and saturate, for magnitudes below 2^15. NaN gives 0."""
 
-    def product_to_int8(self, a: Expr, b: Expr, woven: bool) -> Expr:
+    def product_to_int8(self, a: Expr, b: Expr, deinterleaved: bool) -> Expr:
         """The same for a product, which need not be rounded to float32 first."""
-        return self.to_int8(a * b, woven)
+        return self.to_int8(a * b, deinterleaved)
 
 
 class StreamingUnit(VectorUnit):
@@ -199,10 +199,12 @@ class StreamingUnit(VectorUnit):
         """Make this thread's streamed stores visible to the others."""
 
 
-def fma(name: str, unit: VectorUnit, dtype: str, columns: int, woven: bool = False) -> Instruction:
+def fma(
+    name: str, unit: VectorUnit, dtype: str, columns: int, deinterleaved: bool = False
+) -> Instruction:
     """One float32 times a row of weights of any float type, widened as they are loaded."""
 
     def implement(acc: Expr, a: Expr, b: Expr) -> Expr:
-        return multiply_add(ir.splat(a, columns), unit.widen(b, dtype, woven), acc)
+        return multiply_add(ir.splat(a, columns), unit.widen(b, dtype, deinterleaved), acc)
 
-    return Instruction(name, "float32", dtype, 1, columns, 1, implement, weave=1 + woven)
+    return Instruction(name, "float32", dtype, 1, columns, 1, implement, ways=1 + deinterleaved)

@@ -21,9 +21,9 @@ from tecore.intrinsics.portable import (
     low_halves,
     multiply_add,
     pieces,
+    reinterleave,
     saturate,
     uint32,
-    unweave,
 )
 from tecore.ir import Expr
 from tecore.targets import Target
@@ -34,9 +34,9 @@ class X86Unit(StreamingUnit):
     has_f16c: bool = True
     has_bf16: bool = False
 
-    def widen(self, raw: Expr, dtype: str, woven: bool = False) -> Expr:
+    def widen(self, raw: Expr, dtype: str, deinterleaved: bool = False) -> Expr:
         if dtype != "float16" or self.has_f16c:
-            return super().widen(raw, dtype, woven)
+            return super().widen(raw, dtype, deinterleaved)
         # LLVM would call a helper function for each lane.
         word = cast(raw, "uint32")
         magnitude = (word & uint32(0x7FFF, word)) << uint32(13, word)
@@ -59,16 +59,18 @@ class X86Unit(StreamingUnit):
         unsigned = ir.select(magnitude < uint32(143 << 23, word), finite, special)
         return cast(unsigned | word >> uint32(16, word) & uint32(0x8000, word), "uint16")
 
-    def to_bfloat16(self, value: Expr, rounding: Rounding, woven: bool) -> Expr:
-        # Woven, a few integer instructions beat the conversion with its shuffle and its branch.
-        if not self.has_bf16 or (woven and rounding in (Rounding.ANY_TIE, Rounding.FROM_BF16)):
-            return super().to_bfloat16(value, rounding, woven)
+    def to_bfloat16(self, value: Expr, rounding: Rounding, deinterleaved: bool) -> Expr:
+        # Deinterleaved, a few integer instructions beat the conversion, its shuffle and its branch.
+        if not self.has_bf16 or (
+            deinterleaved and rounding in (Rounding.ANY_TIE, Rounding.FROM_BF16)
+        ):
+            return super().to_bfloat16(value, rounding, deinterleaved)
         narrowed = ir.Cell(ir.wrapper("tecore_cvtne2ps2bf16", "uint16x32", value))
-        if woven:
-            narrowed.set(unweave(narrowed.get()))
+        if deinterleaved:
+            narrowed.set(reinterleave(narrowed.get()))
         if rounding is not Rounding.MAY_FLUSH:
             with ir.when(ir.wrapper("tecore_zero_lanes", "uint32", narrowed.get()) != 0, rare=True):
-                narrowed.set(super().to_bfloat16(value, rounding, woven))
+                narrowed.set(super().to_bfloat16(value, rounding, deinterleaved))
         return narrowed.get()
 
     def fp8_to_bfloat16(self, codes: Expr, fp8: Fp8) -> Expr:
@@ -81,16 +83,16 @@ class X86Unit(StreamingUnit):
 
         return fp8.as_bfloat16(codes, look_up)
 
-    def to_int8(self, value: Expr, woven: bool) -> Expr:
+    def to_int8(self, value: Expr, deinterleaved: bool) -> Expr:
         # NaN converts to 0x80000000, so keeping the low 16 bits turns it into 0 for free.
         first, second = (self._to_int32(half) for half in halves(value))
-        if woven:
+        if deinterleaved:
             return saturate(ir.bits(low_halves(first, second), "int16"), "int8")
         return saturate(cast(ir.concat([first, second]), "int16"), "int8")
 
-    def product_to_int8(self, a: Expr, b: Expr, woven: bool) -> Expr:
-        if not woven:  # only a NaN that came from bfloat16 has zeros in its low 16 bits
-            return super().product_to_int8(a, b, woven)
+    def product_to_int8(self, a: Expr, b: Expr, deinterleaved: bool) -> Expr:
+        if not deinterleaved:  # only a NaN that came from bfloat16 has zeros in its low 16 bits
+            return super().product_to_int8(a, b, deinterleaved)
         words = ir.let(ir.bits(multiply_add(a, b, ir.splat(ROUNDER, self.chunk)), "uint32"))
         return saturate(ir.bits(low_halves(*halves(words)), "int16"), "int8")
 
@@ -129,7 +131,7 @@ def vector_unit(target: Target) -> X86Unit:
     features = target.features
     return X86Unit(
         lanes=16 if "avx512" in features else 8 if "avx2" in features else 4,
-        weaves=True,
+        deinterleaves=True,
         fuses="avx2" in features,
         wrapper_files=("x86.ll", *["amx.ll"] * ("avx512bf16" in features)),
         has_f16c="avx2" in features,
@@ -208,7 +210,7 @@ def micro_kernels(target: Target, dtype: str) -> list[MicroKernel]:
     if dtype == "bfloat16" and unit.has_bf16:
         instructions.append(Instruction("avx512-vdpbf16ps", dtype, dtype, 1, 16, 2, _dpbf16ps))
     if dtype == "bfloat16":
-        instructions.append(fma(f"{isa}-fma-woven", unit, dtype, 2 * lanes, woven=True))
+        instructions.append(fma(f"{isa}-fma-woven", unit, dtype, 2 * lanes, deinterleaved=True))
     instructions.append(fma(f"{isa}-fma", unit, dtype, lanes))
     return [kernel(each) for each in instructions]
 

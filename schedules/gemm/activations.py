@@ -182,7 +182,7 @@ class Activations:
         return shared if shared > 1 else self.unit.lanes
 
     def _heaviest(self, source: Pointer, inverse: Expr) -> Expr:
-        """Of the activations that share a scale: the most that eight codes' magnitudes add up to."""
+        """The most that eight codes' magnitudes add up to, among those that share a scale."""
         lanes = self._lanes
         most = ir.Cell(ir.splat(0, lanes, "uint32"))
         with ir.loop(0, ir.opaque(self.format.activation_span), _BOUNDED) as at:

@@ -24,7 +24,7 @@ from tecore.schedules.gemm import packing
 from tecore.schedules.gemm.forms import ROW_STATE, form_of
 from tecore.schedules.gemm.grouped import GroupedProduct
 from tecore.schedules.gemm.plain import PlainProduct
-from tecore.schedules.gemm.product import DECODE_ROWS, Product, Room
+from tecore.schedules.gemm.product import DECODE_ROWS, Product, Scratch
 from tecore.schedules.gemm.sharing import LINE_WORDS, Grid, Section, Span
 from tecore.schedules.rowwise.sweeps import Sink
 
@@ -76,7 +76,7 @@ class Blocks:
             *product.buffers(self._k),
         ) as (a, self._c, self._state, spare, *own):
             buffers = a, height, self._a_bytes, self._c, self._c_stride, own
-            product.begin(self._k, Room(*buffers, ir.let(product.panels.panel_bytes(self._k))))
+            product.begin(self._k, Scratch(*buffers, ir.let(product.panels.panel_bytes(self._k))))
             self._packed = ir.Cell(-1)  # the first of the rows that are packed
             yield spare
 
@@ -114,7 +114,9 @@ class Blocks:
                     read_row(top + row, packed, self._state + row * ROW_STATE)
             panel = ir.let(panels[0] + (item.get() - block * groups) * group)
             taken, left = ir.let(tirx.min(group, panels[1] - panel)), ir.let(panel * columns)
-            multiplier.multiply(count, (weights + panel * product.room.panel_bytes).fixed(), taken)
+            multiplier.multiply(
+                count, (weights + panel * product.scratch.panel_bytes).fixed(), taken
+            )
             whole: Expr = True
             if section:
                 span, lanes = (left, left + taken * columns), math.gcd(columns, 16)

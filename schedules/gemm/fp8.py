@@ -173,8 +173,8 @@ class Fp8Product(DenseRows):
 
     def _by_blocks(self, rows: Expr, weights: Pointer, panels: Expr, groups: Expr) -> None:
         """Several tiles of rows. They share the prefetching of the block that is widened next."""
-        (buffer,), count = self.room.own, self._many.count(rows)
-        panel_bytes, group_bytes = self.room.panel_bytes, self.panels.block_bytes
+        (buffer,), count = self.scratch.own, self._many.count(rows)
+        panel_bytes, group_bytes = self.scratch.panel_bytes, self.panels.block_bytes
         group_weights = self.panels.block * self.panels.columns
         step_bytes, knob = self.panels.columns * self.panels.depth, self.context.knob
         per_instruction = self.instruction.columns * self.panels.depth
@@ -265,13 +265,13 @@ class Fp8Product(DenseRows):
         add_group: Callable[[Sequence[_Tile], Expr, Sequence[Pointer]], None],
     ) -> None:
         """Add a range of groups to the results of some panels, with a tile for each."""
-        columns, stride = self.panels.columns, self.room.results_stride
-        first = self.room.results + top * stride
+        columns, stride = self.panels.columns, self.scratch.results_stride
+        first = self.scratch.results + top * stride
         results = [rows_of(first + each * columns, stride) for each in panels]
         totals = [self._totals(rows, result, groups[0]) for result in results]
         with ir.loop(*groups) as group:
             at = group * self.panels.block_bytes
-            blocks = [(weights + (each * self.room.panel_bytes + at)).fixed() for each in panels]
+            blocks = [(weights + (each * self.scratch.panel_bytes + at)).fixed() for each in panels]
             tiles = [_Tile(self.instruction, rows, columns) for _ in panels]
             for tile in tiles:
                 tile.clear()

@@ -175,7 +175,7 @@ class GroupedProduct(Product):
         return ir.ceil_div(k, SLICE * CHUNK) * self.activations.slice_bytes
 
     def bytes_before(self, k: Expr) -> Expr:
-        return self.row_bytes(k) * self.room.height
+        return self.row_bytes(k) * self.scratch.height
 
     def buffers(self, k: Expr) -> list[tuple[str, Expr]]:
         block = self.unpacked.panel_bytes(self.context.knob("block_chunks") * CHUNK)
@@ -185,11 +185,11 @@ class GroupedProduct(Product):
 
     @property
     def slice_stride(self) -> Expr:
-        return self.room.height * self.activations.slice_bytes
+        return self.scratch.height * self.activations.slice_bytes
 
     @contextmanager
     def packed_row(self, row: Expr) -> Iterator[Sink]:
-        *_, values, ordered = self.room.own
+        *_, values, ordered = self.scratch.own
         yield values
         source = ir.Cell(values.address)
         if self.order is not None:
@@ -199,7 +199,7 @@ class GroupedProduct(Product):
                 source.set(ordered.address)
         values, m = Pointer(source.get(), "float32"), self.instruction.rows
         (values + self.k).clear(ir.round_up(self.k, SLICE * CHUNK) - self.k)
-        block = (self.room.rows + row // m * m * self.activations.slice_bytes).fixed()
+        block = (self.scratch.rows + row // m * m * self.activations.slice_bytes).fixed()
         with ir.outlined("quantise"):
             ir.align_frame()
             self.activations.quantise(
@@ -208,7 +208,7 @@ class GroupedProduct(Product):
 
     def multiply(self, rows: Expr, weights: Pointer, panels: Expr) -> None:
         self.weights, self.count = weights, panels
-        self.panel_bytes = self.room.panel_bytes
+        self.panel_bytes = self.scratch.panel_bytes
         too_few = self.many.count(rows) < self.context.knob("unpack_tiles")
         with ir.when(tirx.any(rows <= self.few.rows, too_few)):
             self._few_rows(rows)
@@ -223,7 +223,9 @@ class GroupedProduct(Product):
             (reader,) = self._readers(self._strip(panel, 1), 0)
             scales = reader.row_scale()
             with ir.loop(rows) as row:
-                results = self.room.results + (row * self.room.results_stride + panel * columns)
+                results = self.scratch.results + (
+                    row * self.scratch.results_stride + panel * columns
+                )
                 results.store(0, results.load(0, columns) * scales)
 
     def _strip(self, first: Expr, count: int, spacing: Expr = 1) -> list[Pointer]:
@@ -278,7 +280,7 @@ class GroupedProduct(Product):
 
     def _many_rows(self, rows: Expr) -> None:
         step, streams = self.panels.chunk_bytes, self.width // self.panels.columns
-        tiles, buffer = self.many.count(rows), self.room.own[1]
+        tiles, buffer = self.many.count(rows), self.scratch.own[1]
         chunks, block = self._block_length(self.context.knob("block_chunks"))
         parts = ir.let(tirx.max(tiles // streams, 1))
         with ir.loop(0, chunks, block) as start, ir.loop(0, self.count, streams) as first:
@@ -327,7 +329,7 @@ class GroupedProduct(Product):
         spacious = self.kernel.fits(copies * shape.rows, shape.columns)
         kind = IntegerScaledTile if self.activations.scales_integers else FloatScaledTile
         starts = range(0, 8 * shape.rows * shape.columns, 8 * part.rows * part.columns)
-        memory = [None if spacious else self.room.own[0] + at for at in starts]
+        memory = [None if spacious else self.scratch.own[0] + at for at in starts]
         panels = self.unpacked if unpacked else self.panels
         pressure = Pressure(
             scales=unpacked or not spacious,
@@ -350,11 +352,11 @@ class GroupedProduct(Product):
         source: _Source,
     ) -> None:
         m, slice_bytes = self.instruction.rows, self.activations.slice_bytes
-        tiles, stride = self._tiles(shape, source.unpacked), self.room.results_stride
+        tiles, stride = self._tiles(shape, source.unpacked), self.scratch.results_stride
         width = shape.columns // len(tiles)
         panels = width // self.panels.columns
         top, columns = corner.row, self.panels.columns
-        first_result = (self.room.results + (top * stride + corner.panel * columns)).fixed()
+        first_result = (self.scratch.results + (top * stride + corner.panel * columns)).fixed()
 
         def result(part: int, row: int, column: int) -> Pointer:
             panel, within = divmod(part * width + column, columns)
@@ -365,7 +367,7 @@ class GroupedProduct(Product):
                 tile.totals.clear()
             with ir.otherwise():
                 tile.totals.load(partial(result, part))
-        origin, slices = (self.room.rows + top * slice_bytes).fixed(), ir.let(self.slice_stride)
+        origin, slices = (self.scratch.rows + top * slice_bytes).fixed(), ir.let(self.slice_stride)
 
         def operands(part: int, stretch: Expr, base: Pointer, nth: Expr) -> Operands:
             # Hidden from LLVM, which would keep a pointer for each row.

@@ -16,7 +16,7 @@ from tecore.intrinsics import amx
 from tecore.intrinsics.amx import ROW_BYTES, SIDE
 from tecore.ir import Expr, Pointer
 from tecore.ir.memory import CACHE_LINE
-from tecore.schedules.gemm.product import Room
+from tecore.schedules.gemm.product import Scratch
 
 STEP_BYTES = 4  # of one row or column
 _FETCHING_PAIRS = 4
@@ -68,7 +68,7 @@ class MatrixTile:
 class MatrixTiles:
     name: str
     columns: int  # of a panel
-    room: Room  # its own buffer has `tail_bytes`
+    scratch: Scratch  # its own buffer has `tail_bytes`
     steps: Expr  # of a panel: a multiple of half a tile
     block_trips: Expr
     ahead_bytes: Expr
@@ -80,7 +80,7 @@ class MatrixTiles:
     def multiply(self, rows: Expr, weights: Pointer, panels: Expr) -> None:
         """A trip is one tile's worth of steps, and a pair is two tiles' worth of rows."""
         trip_bytes = self.tail_bytes(self.columns)
-        panel_bytes = self.room.panel_bytes
+        panel_bytes = self.scratch.panel_bytes
         trips, pairs = ir.let(self.steps // SIDE), ir.let(ir.ceil_div(rows, 2 * SIDE))
         alone, some = ir.let(pairs == 1), tirx.max(trips, 1)  # K = 0 still has to write zeros
         # Another block stores and loads every result, so one may run over by up to a quarter.
@@ -110,17 +110,17 @@ class MatrixTiles:
 
     def _copy_tail(self, source: Pointer) -> None:
         """Half a tile of steps, and zeros in place of whatever follows the panel."""
-        half, tail = self.tail_bytes(self.columns) // 2, self.room.own[0]
+        half, tail = self.tail_bytes(self.columns) // 2, self.scratch.own[0]
         with ir.loop(0, half, CACHE_LINE) as at:
             tail.store(at, source.load(at, CACHE_LINE))
         (tail + half).clear(half)
 
     def _run(self, work: _Work, height: int, left: int, width: int) -> None:
         """`height` by `width` tiles of results, from the panel's tile `left` on."""
-        room, b_stride = self.room, STEP_BYTES * self.columns
-        a = (room.rows + (work.top * room.row_bytes + work.start * ROW_BYTES)).fixed()
-        corner = room.results + (work.top * room.results_stride + work.panel * self.columns)
-        results = corner + left * SIDE, room.results_stride
+        scratch, b_stride = self.scratch, STEP_BYTES * self.columns
+        a = (scratch.rows + (work.top * scratch.row_bytes + work.start * ROW_BYTES)).fixed()
+        corner = scratch.results + (work.top * scratch.results_stride + work.panel * self.columns)
+        results = corner + left * SIDE, scratch.results_stride
         tile = MatrixTile(self.name, height, width)
         # Each tile of weights that is loaded fetches its share of those to come.
         lines = ir.let(ir.ceil_div(work.lines * SIDE, self.columns))
@@ -133,9 +133,9 @@ class MatrixTiles:
             ]
 
             def rows(i: int) -> Pointer:
-                first = a + (t * ROW_BYTES + i * SIDE * room.row_bytes)
+                first = a + (t * ROW_BYTES + i * SIDE * scratch.row_bytes)
                 for row in range(SIDE * (height > 1)):
-                    first.prefetch(row * room.row_bytes + ROW_BYTES)
+                    first.prefetch(row * scratch.row_bytes + ROW_BYTES)
                 return first
 
             def columns(j: int) -> Pointer:
@@ -145,7 +145,7 @@ class MatrixTiles:
                     b.prefetch(at)
                 return b + (left + j) * ROW_BYTES
 
-            tile.step(rows, room.row_bytes, columns, b_stride)
+            tile.step(rows, scratch.row_bytes, columns, b_stride)
 
         with ir.when(work.start == 0):
             tile.clear()
@@ -154,7 +154,7 @@ class MatrixTiles:
         with ir.loop(work.count) as t:
             trip(t, work.b + t * (SIDE * b_stride))
         with ir.when(work.has_tail, rare=True):
-            trip(work.count, room.own[0])
+            trip(work.count, scratch.own[0])
         tile.store(*results)
 
 

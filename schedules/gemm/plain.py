@@ -17,7 +17,7 @@ from tecore.schedules.context import Context, Knob, Space, micro_kernel_of, regi
 from tecore.schedules.gemm.knobs import common_knobs
 from tecore.schedules.gemm.matrix_tiles import MatrixTiles
 from tecore.schedules.gemm.packing import PackedRow, plain_panels
-from tecore.schedules.gemm.product import DECODE_ROWS, Product, Room
+from tecore.schedules.gemm.product import DECODE_ROWS, Product, Scratch
 from tecore.schedules.gemm.tile import Columns, Prefetch, Tile
 from tecore.schedules.gemm.tile_shapes import TileRows
 from tecore.schedules.rowwise.sweeps import Sink
@@ -77,10 +77,10 @@ class DenseRows(Product):
     def row_bytes(self, k: Expr) -> Expr:
         return ir.round_up(k, self.padding) * ir.ITEM_BYTES[self.instruction.a_dtype]
 
-    def begin(self, k: Expr, room: Room) -> None:
-        super().begin(k, room)
-        self.a = room.rows.view(self.instruction.a_dtype).fixed()
-        self.a_stride = ir.let(room.row_bytes // ir.ITEM_BYTES[self.a.dtype])
+    def begin(self, k: Expr, scratch: Scratch) -> None:
+        super().begin(k, scratch)
+        self.a = scratch.rows.view(self.instruction.a_dtype).fixed()
+        self.a_stride = ir.let(scratch.row_bytes // ir.ITEM_BYTES[self.a.dtype])
 
     @contextmanager
     def packed_row(self, row: Expr) -> Iterator[Sink]:
@@ -121,7 +121,7 @@ class PlainProduct(DenseRows):
         with ir.when(tirx.all(self._on_amx, rows >= least_rows)), ir.outlined("amx"):
             steps = ir.let(self.panels.padded(self.k) // self.panels.depth)
             blocking = ir.let(knob("block_steps") // amx.SIDE), ir.let(16 * knob("prefetch_bytes"))
-            tiles = MatrixTiles(self._amx, self.panels.columns, self.room, steps, *blocking)
+            tiles = MatrixTiles(self._amx, self.panels.columns, self.scratch, steps, *blocking)
             tiles.multiply(rows, weights, panels)
         with ir.otherwise():
             self._in_registers(rows, weights, panels)
@@ -143,7 +143,7 @@ class PlainProduct(DenseRows):
         # The knob is for one row. Fewer streams each look further ahead.
         distance = ir.let(knob("prefetch_bytes") * (self.tile.widest // columns) // streams)
         step_bytes = columns * depth * ir.ITEM_BYTES[b.dtype]
-        stored = ir.let(self.room.panel_bytes // step_bytes)  # steps in a whole panel
+        stored = ir.let(self.scratch.panel_bytes // step_bytes)  # steps in a whole panel
         with ir.loop(0, steps_or_one, block) as start, ir.loop(run) as panel:
             count = ir.let(tirx.min(block, steps - start))
             here = ir.let(panel * stored + start)
@@ -178,12 +178,14 @@ class PlainProduct(DenseRows):
         instruction, columns = self.instruction, self.panels.columns
         m, n, k = instruction.rows, instruction.columns, instruction.depth
         results = [
-            (self.room.results + top * self.room.results_stride + panel * columns).fixed()
+            (self.scratch.results + top * self.scratch.results_stride + panel * columns).fixed()
             for panel in panels
         ]
 
         def result(row: int, column: int) -> Pointer:
-            return results[column // columns] + (row * self.room.results_stride + column % columns)
+            return results[column // columns] + (
+                row * self.scratch.results_stride + column % columns
+            )
 
         with ir.when(start == 0):
             tile.clear()

@@ -19,7 +19,7 @@ DECODE_ROWS = 32  # up to here the weights' bandwidth matters as much as arithme
 
 
 @dataclass(frozen=True, eq=False)
-class Room:
+class Scratch:
     """A task's buffers, and how its weights lie."""
 
     rows: Pointer  # `height` packed rows of `row_bytes` each
@@ -51,9 +51,9 @@ class Product(ABC):
         """The scratch memory that it needs of its own."""
         return []
 
-    def begin(self, k: Expr, room: Room) -> None:
+    def begin(self, k: Expr, scratch: Scratch) -> None:
         """Start a task."""
-        self.k, self.room = k, room
+        self.k, self.scratch = k, scratch
 
     @property
     def section_step(self) -> int:
@@ -67,8 +67,8 @@ class Product(ABC):
 
     def section(self, start: Expr, stop: Expr) -> Product:
         """The product over those inputs alone. Its weights begin that far into each panel."""
-        part, rows = copy.copy(self), (self.room.rows + self.bytes_before(start)).fixed()
-        part.begin(ir.let(stop - start), replace(self.room, rows=rows))
+        part, rows = copy.copy(self), (self.scratch.rows + self.bytes_before(start)).fixed()
+        part.begin(ir.let(stop - start), replace(self.scratch, rows=rows))
         return part
 
     def bytes_before(self, k: Expr) -> Expr:

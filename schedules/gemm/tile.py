@@ -63,7 +63,7 @@ def rows_of(start: Pointer, stride: Expr) -> Callable[[int, int], Pointer]:
 def define_tile(
     instruction: Instruction, row_blocks: int, column_blocks: int, unroll: int
 ) -> te.Tensor:
-    m, n, k, ways = instruction.rows, instruction.columns, instruction.depth, instruction.weave
+    m, n, k, ways = instruction.rows, instruction.columns, instruction.depth, instruction.ways
     steps = tirx.Var("trips", "int32") * unroll
     a = te.placeholder((row_blocks, steps, m, k), ir.storage_dtype(instruction.a_dtype), "A")
     b_shape = (column_blocks, steps, n // ways, ways, k)

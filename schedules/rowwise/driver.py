@@ -15,7 +15,7 @@ from tecore.ir import Expr, Pointer
 from tecore.ir.entry import Arguments, Operand
 from tecore.ir.views import RAGGED, View
 from tecore.schedules.context import Context, Knob, Space
-from tecore.schedules.rowwise.sweeps import RowSchedule, Sink, WovenRow
+from tecore.schedules.rowwise.sweeps import DeinterleavedRow, RowSchedule, Sink
 from tecore.targets import Target
 
 AHEAD_BYTES = 4096  # how far prefetches within a row look: about the latency of memory
@@ -87,8 +87,10 @@ class RowLoop:
                 with ir.when(self._is_large()):
                     unit.finish_streaming()
 
-    def staged(self, memory: Pointer) -> WovenRow:
-        return WovenRow(memory, self._context.unit.weaves and self._context.dtype == "bfloat16")
+    def staged(self, memory: Pointer) -> DeinterleavedRow:
+        return DeinterleavedRow(
+            memory, self._context.unit.deinterleaves and self._context.dtype == "bfloat16"
+        )
 
     def schedule(self) -> RowSchedule:
         unroll = 1 if self._compact else self._context.knob("unroll")

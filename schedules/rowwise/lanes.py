@@ -34,11 +34,11 @@ class Lanes:
         roundings: Mapping[int, Rounding],
         start: Expr,
         width: int,
-        woven: bool,
+        deinterleaved: bool,
     ) -> None:
         self._unit, self._rows, self._scalars = unit, rows, scalars
         self._roundings = roundings
-        self._start, self._width, self._woven = start, width, woven
+        self._start, self._width, self._deinterleaved = start, width, deinterleaved
         self._positions: set[Any] = set()
         self._known: dict[Any, Expr] = {}
 
@@ -75,7 +75,7 @@ class Lanes:
     def _order(self) -> Expr:
         """Which element of the chunk each lane holds."""
         chunk = self._unit.chunk
-        order = [*range(0, chunk, 2), *range(1, chunk, 2)] if self._woven else range(chunk)
+        order = [*range(0, chunk, 2), *range(1, chunk, 2)] if self._deinterleaved else range(chunk)
         return ir.pick(tirx.Ramp(0, 1, chunk), order)
 
     def _offsets(self) -> Expr:
@@ -154,15 +154,15 @@ class Lanes:
             level = node.value.args[0]
             if rounding is Rounding.ANY_TIE and isinstance(level, tirx.Mul):
                 a, b = self._alike(level.a, level.b)
-                return unit.product_to_int8(a, b, self._woven)
-            return unit.to_int8(self._value(level), self._woven)
+                return unit.product_to_int8(a, b, self._deinterleaved)
+            return unit.to_int8(self._value(level), self._deinterleaved)
         if result == "int32" and identity(node.value) in self._positions:
             return self.vector(ir.index(self._start).astype("int32")) + self._offsets()
         value = self._value(node.value)
         if source in ("bfloat16", "float16"):
-            return unit.widen(value, source, self._woven and ir.lanes_of(value) > 1)
+            return unit.widen(value, source, self._deinterleaved and ir.lanes_of(value) > 1)
         if result == "bfloat16":
-            return unit.to_bfloat16(value, rounding, self._woven)
+            return unit.to_bfloat16(value, rounding, self._deinterleaved)
         return unit.to_float16(value) if result == "float16" else cast(value, result)
 
 

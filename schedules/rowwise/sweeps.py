@@ -20,7 +20,7 @@ from tvm import te, tirx
 
 from tecore import ir
 from tecore.intrinsics import Rounding, VectorUnit
-from tecore.intrinsics.portable import halves, unweave
+from tecore.intrinsics.portable import halves, reinterleave
 from tecore.ir import Expr, Pointer
 from tecore.ir.memory import CACHE_LINE
 from tecore.schedules.rowwise.lanes import Lanes, identity
@@ -49,11 +49,11 @@ class Row(Sink, Source, Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class WovenRow:
-    """A float32 row that only sweeps use, so its chunks may stay `woven`."""
+class DeinterleavedRow:
+    """A float32 row that only sweeps use, so its chunks may stay `deinterleaved`."""
 
     memory: Pointer
-    woven: bool
+    deinterleaved: bool
     dtype: str = "float32"
 
     def load(self, start: Expr, lanes: int) -> Expr:
@@ -203,18 +203,20 @@ class RowSchedule:
             self._sweep(reductions, outputs, upcoming)
             self._inputs.update((tensor.op, row) for tensor, row in outputs)
 
-    def _weaves(self, outputs: Sequence[Sink]) -> bool:
+    def _deinterleaves(self, outputs: Sequence[Sink]) -> bool:
         def suits(row: Sink, dtypes: Sequence[str]) -> bool:
-            return row.woven if isinstance(row, WovenRow) else row.dtype in dtypes
+            return row.deinterleaved if isinstance(row, DeinterleavedRow) else row.dtype in dtypes
 
         return (
-            self.unit.weaves
+            self.unit.deinterleaves
             and all(suits(row, ["bfloat16"]) for row in self._inputs.values())
             and all(suits(row, ["bfloat16", "int8", "uint8", "int16"]) for row in outputs)
         )
 
-    def _lanes(self, start: Expr, width: int, woven: bool) -> Lanes:
-        return Lanes(self.unit, self._inputs, self._scalars, self._roundings, start, width, woven)
+    def _lanes(self, start: Expr, width: int, deinterleaved: bool) -> Lanes:
+        return Lanes(
+            self.unit, self._inputs, self._scalars, self._roundings, start, width, deinterleaved
+        )
 
     def _sweep(
         self,
@@ -223,14 +225,14 @@ class RowSchedule:
         upcoming: Sequence[Pointer],
     ) -> None:
         chunk = self.unit.chunk
-        woven = self._weaves([row for _, row in outputs])
+        deinterleaved = self._deinterleaves([row for _, row in outputs])
         # A sum must take its terms in one order whatever shares its sweep, or a row's bits would
         # depend on its batch. Extremes alone are bound by latency, and get more accumulators.
         sums = [each.combine is tirx.Add for each in reductions]
         unroll = self._unroll if outputs or any(sums) else max(1, 2 * self._unroll // len(sums))
 
         def step(start: Expr, width: int, cells: list[ir.Cell]) -> None:
-            lanes = self._lanes(start, width, woven and width == chunk)
+            lanes = self._lanes(start, width, deinterleaved and width == chunk)
             for each, cell in zip(reductions, cells, strict=True):
                 if each.combine is tirx.Add:
                     cell.set(lanes.add_once(each.tensor, cell.get()))
@@ -263,9 +265,9 @@ class RowSchedule:
             for each, total, cells in zip(reductions, totals, partial, strict=True):
                 total.set(_tree(each, [total.get(), *(cell.get() for cell in cells)]))
 
-        def unweave_sums() -> None:
-            for total in itertools.compress(totals, sums) if woven else ():
-                total.set(unweave(total.get()))
+        def reinterleave_sums() -> None:
+            for total in itertools.compress(totals, sums) if deinterleaved else ():
+                total.set(reinterleave(total.get()))
 
         if self._multiple == 1 and any(sums):
             block = ir.round_up(_SUM_BLOCK, stride)
@@ -280,7 +282,7 @@ class RowSchedule:
                     step(start, width, totals)
                 done = stop
             if width == chunk:
-                unweave_sums()
+                reinterleave_sums()
         for each, total in zip(reductions, totals, strict=True):
             value = total.get()
             while ir.lanes_of(value) > 1:

@@ -164,7 +164,7 @@ def instrument():
         columns = panels * product.panels.columns
         count((rows + sharing.FETCH_COST) * columns * product.k)
         if not TRACE.names[-1].startswith("routed"):
-            report(READ, weights.address, product.room.panel_bytes, panels)
+            report(READ, weights.address, product.scratch.panel_bytes, panels)
 
     def merge(section, results, stride, rows, panel, columns, lanes, real=sharing.Section.merge):
         whole = real(section, results, stride, rows, panel, columns, lanes)
