@@ -14,18 +14,16 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from tecore import intrinsics, ir
-from tecore.catalog.spec import Config, Spec
+from tecore import ir
 from tecore.formats.format import CHUNK
 from tecore.formats.panels import Panels
-from tecore.formats.weights import weight_format
-from tecore.intrinsics import MicroKernel
 from tecore.ir import Expr, Pointer
 from tecore.ir.entry import Arguments, Parameter
 from tecore.ir.memory import CACHE_LINE
-from tecore.schedules.context import Context, Knob, Space, register_conflict
+from tecore.schedules.context import Context
 from tecore.schedules.gemm import packing
-from tecore.schedules.gemm.activations import SLICE, Activations, centre_of
+from tecore.schedules.gemm.activations import SLICE, Activations
+from tecore.schedules.gemm.grouped_knobs import grouped_panels
 from tecore.schedules.gemm.grouped_tile import (
     Fetch,
     FloatScaledTile,
@@ -34,15 +32,11 @@ from tecore.schedules.gemm.grouped_tile import (
     Operands,
     Pressure,
 )
-from tecore.schedules.gemm.knobs import common_knobs
 from tecore.schedules.gemm.product import Product
 from tecore.schedules.gemm.tile_shapes import TileRows, TileShape
 from tecore.schedules.gemm.unpacking import ChunkReader, UnpackedReader, embed_grid
 from tecore.schedules.rowwise.sweeps import Sink
-from tecore.targets import Target
 
-_NARROWEST_PANEL = 8
-_NEVER = 1 << 20
 _STRETCH = 8  # chunks: the longest that activations share a scale for
 _DIRECT_CHUNKS = 128  # a block along K that stays in L2 while a few tiles pass over it
 
@@ -72,74 +66,6 @@ class _Corner(NamedTuple):
     row: Expr
     panel: Expr
     spacing: Expr = 1
-
-
-def _kernels(spec: Spec, target: Target) -> dict[str, MicroKernel]:
-    form = weight_format(spec.choice("weights"))
-    kernels = intrinsics.grouped_kernels(target, form.largest_level, centre_of(form))
-    return {each.name: each for each in kernels}
-
-
-def _panel_columns(kernel: MicroKernel) -> int:
-    return max(kernel.instruction.columns, _NARROWEST_PANEL)
-
-
-def _knobs(spec: Spec, target: Target) -> list[Knob]:
-    kernels = _kernels(spec, target)
-    best = next(iter(kernels.values()))
-    heights, widths = (2, 3, 4, 5, 6, 8, 12), (8, 16, 32, 64)
-    rows, columns = best.scaling_tile or (best.rows, best.columns)
-    chunks = 32 * best.columns // columns  # a narrower tile takes a deeper block
-    form = weight_format(spec.choice("weights"))
-    # On 16 registers, joining two planes costs as much as two rows do. A grid costs eight.
-    is_slow = form.grid or (form.bits in (3, 5, 6) and best.accumulators < 16)
-    return [
-        Knob("micro_kernel", tuple(kernels), best.name),
-        Knob("tile_rows", heights, rows, "prefill"),
-        Knob("tile_columns", widths, columns, "prefill"),
-        Knob("decode_rows", heights, best.unpacking_tile[0], "decode"),
-        Knob("decode_columns", widths, best.unpacking_tile[1], "decode"),
-        # From this many tiles of rows, each block of weights is unpacked once for all of them.
-        Knob(
-            "unpack_tiles",
-            (2, 3, 4, 5, 6, 8, 12, _NEVER),
-            2 if is_slow else 4 if best.accumulators < 16 else 5,
-        ),
-        Knob("streams", (1, 2, 4, 8), 4, "decode"),  # panels that a single row reads at once
-        Knob("block_chunks", (8, 16, 32, 48, 64, 128), chunks, "prefill", live=True),
-        Knob(
-            "prefetch_bytes",
-            (256, 512, 1024, 2048, 4096),
-            128 * _panel_columns(best),
-            "decode",
-            live=True,
-        ),
-        # A second prefetch, into L1. Beside AVX-512's few instructions, a load from L2 is a stall.
-        Knob("near_chunks", (0, 1, 2, 4), int("avx512" in target.features), "decode"),
-        *common_knobs(pack_cost=128),  # a row is quantised, not copied
-    ]
-
-
-def _conflict(spec: Spec, target: Target, config: Config) -> str:
-    kernel = _kernels(spec, target)[str(config["micro_kernel"])]
-    for tile in "tile", "decode":
-        rows, columns = int(config[f"{tile}_rows"]), int(config[f"{tile}_columns"])
-        if columns % _panel_columns(kernel):
-            return f"{columns} columns are not whole panels of {kernel.name}"
-        if reason := register_conflict(kernel, rows, columns):
-            return reason
-    return ""
-
-
-SPACE = Space(_knobs, _conflict)
-
-
-def grouped_panels(context: Context) -> tuple[MicroKernel, Panels]:
-    kernel = _kernels(context.spec, context.target)[str(context.config["micro_kernel"])]
-    form = weight_format(context.spec.choice("weights"))
-    panels = Panels(form, _panel_columns(kernel), kernel.instruction.depth)
-    context.micro_kernel, context.layout = kernel.name, panels.layout
-    return kernel, panels
 
 
 class GroupedProduct(Product):
@@ -218,14 +144,12 @@ class GroupedProduct(Product):
             self._apply_row_scales(rows)
 
     def _apply_row_scales(self, rows: Expr) -> None:
-        columns = self.panels.columns
+        columns, stride = self.panels.columns, self.scratch.results_stride
         with ir.loop(self.count) as panel:
             (reader,) = self._readers(self._strip(panel, 1), 0)
             scales = reader.row_scale()
             with ir.loop(rows) as row:
-                results = self.scratch.results + (
-                    row * self.scratch.results_stride + panel * columns
-                )
+                results = self.scratch.results + (row * stride + panel * columns)
                 results.store(0, results.load(0, columns) * scales)
 
     def _strip(self, first: Expr, count: int, spacing: Expr = 1) -> list[Pointer]:
@@ -340,17 +264,13 @@ class GroupedProduct(Product):
 
     def _has_room(self, shape: TileShape, rows: int) -> bool:
         """Whether the accumulators of that many more rows would fit."""
-        spare = self.kernel.accumulators * self.kernel.register_columns
-        return (shape.rows + rows) * shape.columns <= spare
+        most = self.kernel.accumulators * self.kernel.register_columns
+        return (shape.rows + rows) * shape.columns <= most
 
     def _run_tile(
-        self,
-        shape: TileShape,
-        corner: _Corner,
-        start: Expr,
-        block: Expr,
-        source: _Source,
+        self, shape: TileShape, corner: _Corner, start: Expr, block: Expr, source: _Source
     ) -> None:
+        """Add `block` chunks from chunk `start` to a tile of the results."""
         m, slice_bytes = self.instruction.rows, self.activations.slice_bytes
         tiles, stride = self._tiles(shape, source.unpacked), self.scratch.results_stride
         width = shape.columns // len(tiles)

@@ -15,7 +15,7 @@ from tecore.ir import Expr, Pointer
 from tecore.ir.entry import Arguments, Operand
 from tecore.schedules.context import Context
 from tecore.schedules.gemm import packing
-from tecore.schedules.gemm.grouped import grouped_panels
+from tecore.schedules.gemm.grouped_knobs import grouped_panels
 
 _EACH_BYTE = 0x01010101
 

@@ -15,7 +15,7 @@ from tecore.ir import Expr, Pointer
 from tecore.ir.entry import ANY_SHAPE, ROWS, Operand
 from tecore.schedules.context import Context
 from tecore.schedules.gemm import packing
-from tecore.schedules.gemm.grouped import grouped_panels
+from tecore.schedules.gemm.grouped_knobs import grouped_panels
 from tecore.schedules.gemm.unpacking import ChunkReader, embed_grid
 from tecore.schedules.rowwise.sweeps import RowSchedule
 

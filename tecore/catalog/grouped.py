@@ -158,7 +158,7 @@ _INTEGER = [name for name, form in FORMATS.items() if form.grouped and not name.
 _GROUPED = list(dict.fromkeys([*_FIRST, *_INTEGER]))
 _packed = partial(
     Op,
-    space="gemm.grouped:SPACE",
+    space="gemm.grouped_knobs:SPACE",
     sizes={"n": 0, "k": 0},
     variants={"weights": _GROUPED},
     record="grouped_matmul",
