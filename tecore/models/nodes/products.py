@@ -64,7 +64,7 @@ class Product(Node):
         return replace(op, inputs=inputs)
 
     def specs(self, options: Options) -> Iterable[Spec]:
-        return self.projection.specs(**self.fused)
+        return self.projection.specs(False, **self.fused)
 
     def record(self, step: Step) -> None:
         operands = {name: step.rows(value) for name, value in self.inputs.items()}
@@ -137,7 +137,7 @@ class ExpertSum(Node):
         return self.mixture.specs()
 
     def record(self, step: Step) -> None:
-        given = {name: step.rows(value) for name, value in self.inputs.items()}
+        given: dict[str, Any] = {name: step.rows(value) for name, value in self.inputs.items()}
         inner, outer = (
             step.rows(each.whole).reshape(-1, each.width // self.mixture.chosen)
             for each in self.outputs[1:]

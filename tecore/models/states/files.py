@@ -45,7 +45,8 @@ def write(path: str | os.PathLike[str], store: Store, snapshot: Snapshot) -> Non
 def _chunks(header: bytes, arrays: Mapping[str, np.ndarray]) -> Iterator[Any]:
     digest = hashlib.sha256()
     contents = (np.ascontiguousarray(each).reshape(-1).data for each in arrays.values())
-    for chunk in _PREFIX.pack(MAGIC, VERSION, len(header)), header, *contents:
+    chunks: list[Any] = [_PREFIX.pack(MAGIC, VERSION, len(header)), header, *contents]
+    for chunk in chunks:
         digest.update(chunk)
         yield chunk
     yield digest.digest()
