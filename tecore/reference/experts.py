@@ -51,6 +51,7 @@ def check_routing_by_score(
     places = np.argsort(np.argsort(-merits, axis=-1, kind="stable"), axis=-1)
     keys = np.where(places[..., None] < top_groups, keys, -np.inf).reshape(z.shape)
     wanted_ids = np.argsort(-keys, axis=-1, kind="stable")[..., : ids.shape[-1]]
+    require((ids >= 0) & (ids < z.shape[-1]), "ids", got=ids, expected=wanted_ids)
     # Float32 may order experts otherwise where their keys differ by no more than it rounds.
     found_keys, wanted_keys = (np.take_along_axis(keys, each, -1) for each in (ids, wanted_ids))
     require(np.isclose(found_keys, wanted_keys, 1e-6, 0), "ids", got=ids, expected=wanted_ids)
