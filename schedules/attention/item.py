@@ -169,7 +169,6 @@ class ItemSchedule:
             return first, last
         rows, step, last = self.rows, self.keys.step, ir.let(tirx.max(last, first))
         low, high = ir.Cell(last), ir.Cell(first)
-        by_head = function.traced.reads_head(function.traced.mask or 0)
         with ir.when(first < last), ir.outlined("unmasked"):
             ir.align_frame()
             length = ir.let(ir.round_up((last - first) * GROUP, self.context.unit.chunk))
@@ -179,7 +178,7 @@ class ItemSchedule:
             with ir.repeat_while(tirx.all(cursor.live < top + count, tirx.Not(settled))):
                 row = cursor.get()
                 is_new = tirx.any(row == top, rows.tokens[row] != rows.tokens[tirx.max(row - 1, 0)])
-                with ir.when(by_head or is_new):
+                with ir.when(function.masks_by_head or is_new):
                     keys = Keys(rows.heads[row], rows.position(row), (base + first) * GROUP, length)
                     start, stop = function.unmasked(keys)
                     low.set(tirx.min(low.live, first + start // (GROUP * step) * step))

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tvm import te, tirx
 
@@ -86,6 +86,10 @@ class ScoreFunction:
         low, high = stages.schedule.run(first, last)
         return ir.let(ir.index(low)), ir.let(ir.index(high) + 1)
 
+    @property
+    def masks_by_head(self) -> bool:
+        return self.traced.mask is not None and self.traced.reads_head(self.traced.mask)
+
     def check_lengths(self, call: Arguments) -> None:
         for name, _, rank in self.traced.forms:
             view = self.given[name]
@@ -109,7 +113,7 @@ class ScoreFunction:
     def _check_read(self, call: Arguments, read: Read, keys: Keys) -> None:
         whole = keys._replace(count=ir.let(ir.round_up(keys.count, self.unit.chunk)))
         stages, count = self._stages(whole), ir.let(keys.count.astype("int32"))
-        (length,), index = stages.evaluated([read.length]), stages.row(read.at)
+        length, index = stages.evaluated(read.length), stages.row(read.at)
         guard = None if read.guard is None else stages.row(read.guard)
 
         def stray(k: Expr) -> Expr:
@@ -151,10 +155,10 @@ class _ScoreStages(Stages):
         k = te.reduce_axis((0, self.schedule.length), "k")
         return te.compute((), lambda: reducer(term(k.var), axis=k), "extreme")
 
-    def evaluated(self, nodes: Sequence[int]) -> list[Expr]:
-        """Nodes that do not depend on the key, ahead of the sweep."""
+    def evaluated(self, node: int) -> Expr:
+        """A node that does not depend on the key, ahead of the sweep."""
         stages = _ScoreStages(self._bound, self.schedule.unit)
-        return stages.schedule.run(*map(stages.scalar, nodes))
+        return stages.schedule.run(stages.scalar(node))[0]
 
     def _leaf(self, kind: str, dtype: str, text: str, j: Expr) -> Expr:
         return super()._leaf(kind, dtype, text, j.astype("int32") if kind == "position" else j)
@@ -175,7 +179,7 @@ class _ScoreStages(Stages):
             return self._scores(j)
         varies = self._graph.varies[number]
         if number not in self._sources:
-            source = self._source(self._bound.values[name], indices)
+            source = self._source(cast(View, self._bound.values[name]), indices)
             if varies:
                 self._sources[number] = self.schedule.input(source, name)
             else:
@@ -193,7 +197,7 @@ class _ScoreStages(Stages):
         present = view.count > 0
         for axis, node in enumerate(indices[:-1] if in_line else indices):
             if not varies[node]:
-                start += _within(*self.evaluated([node]), view.length(axis)) * view.stride(axis)
+                start += _within(self.evaluated(node), view.length(axis)) * view.stride(axis)
         if not in_line:
             return self._gathered(view, start.fixed(), indices)
         first, length = ir.opaque(self._at_first(indices[-1])), view.length(len(indices) - 1)
@@ -206,7 +210,7 @@ class _ScoreStages(Stages):
         if kind == "position":
             return self._bound.first
         if not self._graph.varies[number]:
-            return self.evaluated([number])[0]
+            return self.evaluated(number)
         return ir.let(OPERATIONS[kind](*map(self._at_first, inputs)))
 
     def _gathered(self, view: View, start: Pointer, indices: Sequence[int]) -> Pointer:

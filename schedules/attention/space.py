@@ -24,7 +24,7 @@ def _knobs(spec: Spec, target: Target) -> list[Knob]:
     stored = rows_of(spec)
     row_bytes = (stored.key_dim + stored.value_dim) // 2 * ir.ITEM_BYTES[best.instruction.b_dtype]
     fitting = (128 << 10 if best.columns >= 64 else 64 << 10) // row_bytes
-    fewest_keys = 64 if 4 * fitting < 256 else 128
+    fewest_keys = 64 if fitting < 64 else 128
     prefill_keys = max(each for each in TILE_KEYS[:-1] if each <= max(fitting, fewest_keys))
     # A trip of the inner loop should take at least a cache line from each panel.
     panel_bytes = 16 * best.instruction.depth * ir.ITEM_BYTES[format_of(spec).storage]

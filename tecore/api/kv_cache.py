@@ -180,7 +180,7 @@ class KVCache:
         storage = self.key_cache.dtype
         for name, length in zip(_STORED, self._rows.lengths, strict=True):
             wanted = len(slots), self.num_kv_heads, length * storage.itemsize
-            if name not in rows or (rows[name].shape, rows[name].dtype) != (wanted, np.uint8):
+            if name not in rows or rows[name].shape != wanted or rows[name].dtype != np.uint8:
                 raise ValueError(f"the stored {name} do not fit this cache; wanted uint8 {wanted}")
         plain = self._plain([np.ascontiguousarray(rows[name]).view(storage) for name in _STORED])
         for (slabs, at), each in zip(self._places(slots), plain, strict=True):
@@ -333,7 +333,7 @@ class KVCache:
             raise TypeError(
                 f"plan is of type {type(plan).__name__}; wanted the result of KVCache.plan"
             )
-        kernel, values = self._kernels.attend, []
+        kernel, values = self._kernels.attend, list[Any]()
         if score is not None or arguments:
             traced, values = _checked_score(score, arguments, _ATTEND_OPTIONS).bind(arguments)
             kernel = self._kernels.attend_with(traced)

@@ -113,7 +113,7 @@ def _described(name: str, array: Any) -> tuple[ArrayForm, Any]:
     if dtype not in SEEN_AS:
         raise TypeError(f"{name} has dtype {dtype}; wanted one of {', '.join(SEEN_AS)}")
     if dtype == "bool":
-        array = np.from_dlpack(array).view(np.uint8)
+        array = (array if isinstance(array, np.ndarray) else np.from_dlpack(array)).view(np.uint8)
     return ArrayForm(name, dtype, rank), array
 
 

@@ -73,8 +73,9 @@ class TracedScore:
         if not spec.choice(ROLE):
             return None
         listed, _, text = spec.definition(ROLE).partition("\n")
-        forms = (each.split(":") for each in listed.split())
-        return cls(Graph.parse(text), tuple(ArrayForm(*each, int(rank)) for *each, rank in forms))
+        fields = (each.split(":") for each in listed.split())
+        forms = tuple(ArrayForm(name, dtype, int(rank)) for name, dtype, rank in fields)
+        return cls(Graph.parse(text), forms)
 
     def within(self, spec: Spec) -> Spec:
         listed = " ".join(":".join(map(str, form)) for form in self.forms)
