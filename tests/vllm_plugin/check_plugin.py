@@ -14,6 +14,7 @@ from engines import (
     SETTINGS,
     greedy_in_transformers,
     save_tiny_4_bit,
+    save_tiny_latent,
     save_tiny_mixture,
     save_tiny_w8a8,
     serve,
@@ -147,6 +148,11 @@ def in_python(script, **variables):
         ("gptq", 1, "int4g32_bf16"),
         ("w8a8", 1, "int8"),
         ("mxfp4", 1, "MXFP4"),
+        ("fp8", 1, "fp8"),
+        ("fp8-blocks", 1, "fp8"),
+        ("fp8-compressed", 1, "fp8"),
+        ("nvfp4-compressed", 1, "NVFP4"),
+        ("nvfp4-modelopt", 1, "NVFP4"),
     ],
 )
 def test_quantised_experts(form, workers, stored, tmp_path):
@@ -156,10 +162,24 @@ def test_quantised_experts(form, workers, stored, tmp_path):
         f"import engines; engines.greedy_offline({model!r}, {PROMPTS!r}, 8, {workers})",
         VLLM_CPU_OMP_THREADS_BIND=f"{first}|{last}" if workers == 2 else f"{first}-{last}",
     )
-    assert f": {stored} experts" in output
+    assert re.search(rf": {stored}\w* experts", output)
     assert " and left 0" in output
     found = json.loads(re.search("^found (.*)", output, re.MULTILINE)[1])
     assert_same_but_for_near_ties(found, greedy_in_transformers(floats, MODEL, PROMPTS, 8))
+
+
+def test_latent_attention_decodes_on_tecore(tmp_path):
+    """Against vLLM's own CPU backend, which is far from transformers on this model."""
+    model = save_tiny_latent(tmp_path, MODEL)
+    arguments = "--max-model-len=1024", "--enforce-eager", "--attention-backend=CPU_MLA"
+    with serve(model, tmp_path / "plain", *arguments, plugin=False) as server:
+        wanted = server.greedy(PROMPTS, 8)
+    with serve(model, tmp_path / "log", *arguments, plugin=True) as server:
+        found = server.greedy(PROMPTS, 8)
+        (calls,) = server.calls_during(lambda: server.greedy(["Hello"], 3))
+    assert "latent attention, for decodes" in server.log.read_text()
+    assert kernel_calls(calls, "attention") >= 2 * 2
+    assert_same_but_for_near_ties(found, wanted)
 
 
 def test_another_version_keeps_its_own_kernels():

@@ -210,6 +210,8 @@ def random_codes(name, weight, form):
         return (nibbles << 4 * torch.arange(8)).sum(-1).int().contiguous()
 
     (n, k), layer, awq = weight.shape, name.removesuffix(".weight"), form == "awq"
+    if form in SMALL_FLOATS:
+        return {f"{layer}.{key}": x for key, x in random_small_floats(weight, form).items()}
     if form == "w8a8":
         codes, scales = torch.randint(-127, 128, (n, k)).char(), (1 + torch.rand(n, 1)) / 1500
         weight.copy_(codes * scales)
@@ -225,17 +227,70 @@ def random_codes(name, weight, form):
     }
 
 
+def random_small_floats(weight, form):
+    """As `random_codes`. Each matrix has scales of its own, which fusing must not round to one."""
+    import torch
+
+    (n, k), factor = weight.shape, 0.5 + torch.rand(1)
+    if form.startswith("fp8"):
+        codes = (50 * torch.randn(n, k)).to(torch.float8_e4m3fn)
+        if form == "fp8-blocks":
+            scales = (1 + torch.rand(n // 128, k // 128)) / 1000
+            weight.copy_(codes.float() * scales.kron(torch.ones(128, 128)))
+            return {"weight": codes, "weight_scale_inv": scales}
+        weight.copy_(codes.float() * factor / 700)
+        return {"weight": codes, "weight_scale": factor / 700}
+    codes, levels = torch.randint(16, (n, k)), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    scales, factor = (20 + 20 * torch.rand(n, k // 16)).to(torch.float8_e4m3fn), factor / 1000
+    values = torch.cat([levels, -levels])[codes] * scales.float().repeat_interleave(16, 1)
+    weight.copy_(values * factor)
+    packed, one = (codes[:, ::2] | codes[:, 1::2] << 4).byte(), torch.ones(1)
+    if form == "nvfp4-modelopt":
+        return {
+            "weight": packed,
+            "weight_scale": scales,
+            "weight_scale_2": factor[0],
+            "input_scale": one[0],
+        }
+    tensor_scales = {"weight_global_scale": 1 / factor, "input_global_scale": one}
+    return {"weight_packed": packed, "weight_scale": scales, **tensor_scales}
+
+
+def compressed(layout, weights, inputs):
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    floats = ["lm_head", "re:.*mlp.gate$"]
+    return {"quant_method": "compressed-tensors", "format": layout, "ignore": floats} | {
+        "config_groups": {"all": group}
+    }
+
+
+INT8, FP8 = ({"num_bits": 8, "type": kind, "symmetric": True} for kind in ("int", "float"))
+NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+DYNAMIC = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+DYNAMIC["ignored_layers"] = ["lm_head", "model.layers.0.mlp.gate", "model.layers.1.mlp.gate"]
+SMALL_FLOATS = {
+    "fp8": DYNAMIC,
+    "fp8-blocks": DYNAMIC | {"weight_block_size": [128, 128]},
+    "fp8-compressed": compressed(
+        "float-quantized",
+        FP8 | {"strategy": "tensor"},
+        FP8 | {"strategy": "tensor", "dynamic": True},
+    ),
+    "nvfp4-compressed": compressed("nvfp4-pack-quantized", NVFP4, NVFP4 | {"dynamic": "local"}),
+    "nvfp4-modelopt": {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+    | {"ignore": ["lm_head", "*.mlp.gate"]},
+}
+
+
 def save(folder, config, tensors, form):
     from safetensors.torch import save_file
 
-    int8 = {"num_bits": 8, "type": "int", "symmetric": True}
-    w8a8 = {"targets": ["Linear"], "weights": int8 | {"strategy": "channel"}}
-    w8a8["input_activations"] = int8 | {"strategy": "token", "dynamic": True}
+    per_token = INT8 | {"strategy": "token", "dynamic": True}
     quantization = {"quant_method": form} | {
         "awq": {"bits": 4, "group_size": 32, "zero_point": True, "version": "gemm"},
         "gptq": {"bits": 4, "group_size": 32, "sym": True, "desc_act": False},
-        "w8a8": {"quant_method": "compressed-tensors", "format": "int-quantized"}
-        | {"ignore": ["lm_head", "re:.*mlp.gate$"], "config_groups": {"all": w8a8}},
+        "w8a8": compressed("int-quantized", INT8 | {"strategy": "channel"}, per_token),
+        **SMALL_FLOATS,
         "mxfp4": {},
     }[form]
     save_file(tensors, folder / "model.safetensors")
@@ -302,6 +357,22 @@ def save_tiny_mixture(folder, tokenizer, form="float"):
             tensors[name] = (weight.normal_(0, 0.3) if "bias" in last else weight).bfloat16()
     save(folder, config, tensors, form)
     return str(folder), model
+
+
+def save_tiny_latent(folder, tokenizer):
+    """A random DeepSeek-V3 without experts, with the latent row that vLLM's CPU backend wants."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.DeepseekV3Config(
+        **{"vocab_size": len(copied_tokenizer(tokenizer, folder)), "hidden_size": 128}
+        | {"intermediate_size": 128, "num_hidden_layers": 2, "first_k_dense_replace": 2}
+        | {"num_attention_heads": 4, "num_key_value_heads": 4, "q_lora_rank": 128}
+        | {"initializer_range": 0.08}
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return str(folder)
 
 
 def random_mxfp4(name, weight):

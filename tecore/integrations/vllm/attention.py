@@ -5,8 +5,8 @@ The order inside a cache block is tecore's own, so a layer's writes and reads ch
 
 from __future__ import annotations
 
+import copy
 from typing import Any
-from unittest import mock
 
 import torch
 from vllm import envs
@@ -43,11 +43,15 @@ class Backend(cpu_attn.CPUAttentionBackend):
 class MetadataBuilder(cpu_attn.CPUAttentionMetadataBuilder):
     """Spares vLLM's planning where no layer would read it."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
+    ) -> None:
         # vLLM refuses fp8 on most CPUs, which matters only if its own kernels are to run.
-        choose_isa = cpu_attn._get_attn_isa
-        with mock.patch.object(cpu_attn, "_get_attn_isa", lambda *sizes: choose_isa(*sizes[:3])):
-            super().__init__(*args, **kwargs)
+        in_floats = copy.copy(vllm_config)
+        in_floats.cache_config = copy.copy(vllm_config.cache_config)
+        in_floats.cache_config.cache_dtype = "auto"
+        super().__init__(kv_cache_spec, layer_names, in_floats, device)
+        self.vllm_config, self.kv_cache_dtype = vllm_config, vllm_config.cache_config.cache_dtype
         layers = get_layers_from_vllm_config(self.vllm_config, Attention, self.layer_names)
         # vLLM may have enlarged the blocks since the layers were made.
         if reason := _why_not_sizes(block_size=self.block_size):
@@ -60,7 +64,7 @@ class MetadataBuilder(cpu_attn.CPUAttentionMetadataBuilder):
             for layer in layers.values()
         )
         if not self._all_tecore:
-            choose_isa(self.dtype, self.block_size, self.head_dim, self.kv_cache_dtype)
+            cpu_attn._get_attn_isa(self.dtype, self.block_size, self.head_dim, self.kv_cache_dtype)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
@@ -85,6 +89,7 @@ class MetadataBuilder(cpu_attn.CPUAttentionMetadataBuilder):
 
 class Implementation(cpu_attn.CPUAttentionBackendImpl):
     sinks: torch.Tensor | None
+    tecore_kernel = "paged attention"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -19,7 +19,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_b
 
 import tecore
 from tecore.integrations.report import Report
-from tecore.integrations.vllm import attention, experts, linears, logger, rows
+from tecore.integrations.vllm import attention, experts, latent, linears, logger, rows, small_floats
 
 
 def install() -> None:
@@ -29,6 +29,7 @@ def install() -> None:
     envs.environment_variables["TECORE_VLLM"] = lambda: tecore.__version__
     # The CPU platform ignores a backend of any other name.
     register_backend(AttentionBackendEnum.CPU_ATTN)(attention.Backend)
+    register_backend(AttentionBackendEnum.CPU_MLA)(latent.Backend)
     # register_linear_kernel would put ours behind a kernel that accepts everything.
     linear_kernels._POSSIBLE_INT8_KERNELS[PlatformEnum.CPU].insert(0, linears.Int8Kernel)
     linear_kernels._POSSIBLE_KERNELS[PlatformEnum.CPU].insert(0, linears.GroupedKernel)
@@ -36,6 +37,7 @@ def install() -> None:
     layer_utils.dispatch_cpu_unquantized_gemm = functools.partial(
         linears.pack_float_layer, layer_utils.dispatch_cpu_unquantized_gemm
     )
+    small_floats.install()
     experts.install()
     load_model = BaseModelLoader.load_model
 
@@ -55,7 +57,7 @@ def _finish(model: nn.Module) -> Report:
     for name, module in model.named_modules():
         kind = type(module).__name__
         if hasattr(module, "impl") and "Attention" in kind:
-            swapped = "paged attention"
+            swapped = getattr(module.impl, "tecore_kernel", None)
             reason = getattr(module.impl, "why_not_tecore", f"tecore has no kernel for {kind}")
         elif isinstance(module, LinearBase | ParallelLMHead):
             swapped, reason = linears.outcome(module)
