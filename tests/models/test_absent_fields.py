@@ -54,7 +54,7 @@ def runnable(name, draw):
     """A thinned config that transformers runs, its model and its logits."""
     for _ in range(30):
         written = thinned(CONFIGS[name], draw)
-        with contextlib.suppress(TypeError, ValueError, KeyError, AttributeError):
+        with contextlib.suppress(Exception):  # some nulls pass its checks, and fail when it runs
             model = build(written)
             return written, model, logits_of(model, TOKENS)
     raise AssertionError("transformers ran none of the configs")

@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
-from family_models import DATA, edited_gguf, gguf, logits_of, saved
-from tiny_models import TOKENS, all_logits, error_of, open_exact
+from family_models import DATA, build, config_of, edited_gguf, gguf, logits_of, saved
+from test_checkpoints import EVERYTHING, edit_json
+from test_quantised_layouts import fp8_blocks, safetensors
+from tiny_models import TOKENS, all_logits, error_of, open_exact, torch
 
 import tecore
 from tecore.api import dispatch
@@ -55,11 +57,31 @@ def test_an_older_gguf_holds_both_expansions_as_one(kind, bound, used, tmp_path)
     assert used <= {spec.compiled for spec in decoder_specs(file, kv_dtype="float32")}
 
 
-def test_quantising_while_loading(used):
+@pytest.mark.parametrize(
+    ("quantize", "bound"), [("int8-grouped", ROUNDED), *[("int8", 0.1), ("int4", 0.5)] * EVERYTHING]
+)
+def test_quantising_while_loading(quantize, bound, used):
     model, folder = saved("deepseek-v3-wide")
-    decoder = open_exact(folder, quantize="int8-grouped")
-    assert EXACT < error_of(all_logits(decoder), logits_of(model, TOKENS)) < ROUNDED
-    assert used <= {spec.compiled for spec in decoder_specs(folder, "int8-grouped", "float32")}
+    decoder = open_exact(folder, quantize=quantize)
+    assert EXACT < error_of(all_logits(decoder), logits_of(model, TOKENS)) < bound
+    assert used <= {spec.compiled for spec in decoder_specs(folder, quantize, "float32")}
+
+
+@pytest.mark.skipif(not EVERYTHING, reason="set TECORE_TEST_ALL")
+def test_an_expansion_in_blocks_of_fp8(used, tmp_path):
+    """As DeepSeek publishes it. A block of rows holds parts of both expansions."""
+    model, tensors = build(config_of("deepseek-v3-wide")), {}
+    model.config.save_pretrained(tmp_path)
+    torch.manual_seed(0)
+    for name, parameter in model.state_dict().items():
+        tensors[name] = parameter
+        if "kv_b_proj" in name:
+            tensors[name], tensors[f"{name}_scale_inv"] = fp8_blocks(parameter, (128, 128))
+    safetensors.save_file(tensors, tmp_path / "model.safetensors")
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+    edit_json(tmp_path / "config.json", quantization_config=settings)
+    assert error_of(all_logits(open_exact(tmp_path)), logits_of(model, TOKENS)) < 2e-2
+    assert used <= {spec.compiled for spec in decoder_specs(tmp_path, kv_dtype="float32")}
 
 
 @pytest.mark.parametrize(("kv_dtype", "size", "bound"), [("auto", 2, 1e-3), ("int8", 1, 2e-2)])
