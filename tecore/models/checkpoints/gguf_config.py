@@ -100,7 +100,8 @@ def config_from_gguf(file: GgufSettings, family: Family, gguf: Gguf) -> dict[str
     head_dim = file.size("attention.key_length", MAX_COUNT, hidden // heads)
     blocks = file.size("block_count", MAX_COUNT)
     layers = blocks - file.count("nextn_predict_layers", blocks - 1)  # a draft head's are counted
-    given = {field: file.get(key) for key, field in (_FIELDS | gguf.fields).items() if key in file}
+    fields = {**_FIELDS, **gguf.fields}
+    given = {field: file.get(key) for key, field in fields.items() if key in file}
     config = {
         "model_type": family.model_type,
         "vocab_size": file.shapes["token_embd.weight"][0],

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from tecore.models.families import qwen3_5, qwen3_moe
+from tecore.models.families import qwen2_moe, qwen3_5, qwen3_moe
 from tecore.models.families.llama import sizes
 from tecore.models.family import family
 
@@ -27,9 +27,7 @@ DEFAULTS = {
 
 def experts(layer: Scope, x: Symbol) -> Symbol:
     mlp = layer.module("mlp")
-    shared = mlp.gated_mlp("shared_expert", x, layer.config.shared_expert_intermediate_size)
-    gate = mlp.activation(mlp.router("shared_expert_gate", x, 1), "sigmoid")
-    return qwen3_moe.routed_experts(mlp, x) + shared * gate
+    return qwen2_moe.shared_expert(mlp, x) + qwen3_moe.routed_experts(mlp, x)
 
 
 @family(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tecore.models.config import Config
 from tecore.models.families import qwen2, qwen3, qwen3_moe
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tecore.models.symbols import Symbol
 
 _FOR_IMAGES = {"rope.dimension_sections": "", "n_deepstack_layers": ""}
-_QWEN2 = qwen2.DEFAULTS | sizes(8192, 29568, 80, 64, 152064)
+_QWEN2: dict[str, Any] = qwen2.DEFAULTS | sizes(8192, 29568, 80, 64, 152064)
 _QWEN2 |= {"num_key_value_heads": 8, "max_window_layers": 80}
 _QWEN2 |= {"rms_norm_eps": 1e-5, "rope_theta": 1e6}
 _QWEN3 = {"attention_bias": False, "rope_theta": 5e5, "max_position_embeddings": 128000}

@@ -78,12 +78,12 @@ class Attention(Node):
         return "latent" in self.inputs
 
     def specs(self, options: Options) -> Iterable[Spec]:
-        forms = {key: key in self.writing for key in ("value_norm", "keys_as_values")}
         family = paged.specs(
             *("float32", self.head_dim, options.kv_dtype, options.deterministic),
             value_dim=self.value_dim,
             latent=self.latent,
-            **forms,
+            value_norm="value_norm" in self.writing,
+            keys_as_values="keys_as_values" in self.writing,
         )
         if score := self.settings.get("score"):
             given = {k: v for k, v in self.settings.items() if k in score._arguments}
@@ -100,8 +100,8 @@ class Attention(Node):
             self.index: int = self.source.index
             return
         sizes = FIRST_BLOCKS, self.kv_heads, self.head_dim, BLOCK
-        values: dict[str, Any] = {"value_dim": self.value_dim, "latent": self.latent}
-        cache = KVCache(*sizes, "float32", **vars(options), **values, _heads=self.heads)
+        keywords = vars(options) | {"value_dim": self.value_dim, "latent": self.latent}
+        cache = KVCache(*sizes, "float32", **keywords, _heads=self.heads)
         self.index = self.pool.add(cache)
 
     def record(self, step: Step) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from tecore.api.kv_cache import _ATTEND_OPTIONS, _checked_score
 from tecore.api.quantize import GROUP_SIZE
 from tecore.api.score import Score
-from tecore.catalog.spec import check_head_dim
+from tecore.catalog.spec import Spec, check_head_dim
 from tecore.models.config import MAX_LENGTH
 from tecore.models.fields import Fields
 from tecore.models.graph import Buffer
@@ -159,7 +159,7 @@ class AttentionCalls(ModuleCalls):
 
         if self.has("k_b_proj"):  # GGUF's, which is transposed already
             keys, values = matrix("k_b_proj", rank, key_dim), matrix("v_b_proj", value_dim, rank)
-            reading = []
+            reading: list[Spec] = []
         else:
             both = matrix("kv_b_proj", key_dim + value_dim, rank)
             if isinstance(both.form, Packed):
