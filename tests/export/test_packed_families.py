@@ -16,10 +16,11 @@ from tecore.targets import host_target
 
 sys.path.append(str(REPOSITORY / "tests" / "models"))
 from family_models import logits_of, saved
+from test_checkpoints import EVERYTHING
 from tiny_models import error_of
 
 
-@pytest.mark.parametrize("name", ["gemma4-shared", "deepseek-v3-wide"])
+@pytest.mark.parametrize("name", ["gemma4-shared", *["deepseek-v3-wide"] * EVERYTHING])
 def test_its_logits_are_those_of_transformers(name, tmp_path):
     model, source = saved(name)
     specs = decoder_specs(source, None, "float32")

@@ -45,7 +45,7 @@ def used(monkeypatch):
     return specs
 
 
-@pytest.mark.parametrize(("kind", "bound"), [("F32", EXACT), ("Q8_0", ROUNDED)])
+@pytest.mark.parametrize(("kind", "bound"), [("F32", EXACT), *[("Q8_0", ROUNDED)] * EVERYTHING])
 def test_an_older_gguf_holds_both_expansions_as_one(kind, bound, used, tmp_path):
     change = with_one_expansion(kind)
     file = edited_gguf(DATA / "deepseek-v2.gguf", tmp_path / "old.gguf", OLDER, change)
@@ -84,7 +84,9 @@ def test_an_expansion_in_blocks_of_fp8(used, tmp_path):
     assert used <= {spec.compiled for spec in decoder_specs(tmp_path, kv_dtype="float32")}
 
 
-@pytest.mark.parametrize(("kv_dtype", "size", "bound"), [("auto", 2, 1e-3), ("int8", 1, 2e-2)])
+@pytest.mark.parametrize(
+    ("kv_dtype", "size", "bound"), [("auto", 2, 1e-3), *[("int8", 1, 2e-2)] * EVERYTHING]
+)
 def test_only_the_latent_row_is_cached_and_saved(kv_dtype, size, bound, tmp_path):
     model, folder = saved("deepseek-v3-wide")
     decoder = tecore.Decoder(folder, kv_dtype=kv_dtype, progress=False)

@@ -100,7 +100,8 @@ class Attention(Node):
             self.index: int = self.source.index
             return
         sizes = FIRST_BLOCKS, self.kv_heads, self.head_dim, BLOCK
-        keywords = vars(options) | {"value_dim": self.value_dim, "latent": self.latent}
+        keywords: dict[str, Any] = {"value_dim": self.value_dim, "latent": self.latent}
+        keywords |= vars(options)
         cache = KVCache(*sizes, "float32", **keywords, _heads=self.heads)
         self.index = self.pool.add(cache)
 
