@@ -36,7 +36,8 @@ def _random_blocks(form: Format, count: int) -> Array:
 @lru_cache(maxsize=1)
 def _stored(form: Format, n: int, k: int) -> dict[str, Array]:
     """What the format's packer takes."""
-    rng, stored = np.random.default_rng(1), {}
+    rng = np.random.default_rng(1)
+    stored: dict[str, Array] = {}
     for field in form.stored_fields:
         shape = n, k // field.span if field.span else 1
         if field.dtype == "e7m5":
