@@ -69,13 +69,18 @@ class ChunkReader:
     width: int
     column: Expr = 0
     shift: int = 0
-    _entries: dict[int, Expr] = dataclasses.field(default_factory=dict)  # fetched from the grid
+    _kept: dict[tuple[str, int], Expr] = dataclasses.field(default_factory=dict)  # for later steps
 
     def codes(self, k: int) -> Expr:
         """One step from weight `k`, as [column][depth] bytes."""
+        depth = self.panels.depth
+        if self.panels.paired:
+            firsts = range(k, k + depth, _QUAD)
+            halves = [self.unit.move_bits(self._pairs(at & ~4), at & 4, 4, 0) for at in firsts]
+            return ir.let(_side_by_side(halves))
         parts = [self._plane_bits(plane, k) for plane in self.panels.planes]
         if self.panels.format.grid:
-            parts.append(self._grid_bits(k))
+            parts.append(_side_by_side([self._entries(at) for at in range(k, k + depth, _QUAD)]))
         return ir.let(functools.reduce(operator.or_, parts))
 
     def levels(self, codes: Expr) -> Expr:
@@ -178,25 +183,29 @@ class ChunkReader:
             return raw
         return self.unit.move_bits(raw, shift, plane.bits, plane.low)
 
-    def _grid_bits(self, k: int) -> Expr:
-        depth, within = self.panels.depth, k % _QUAD
-        quads = [self._quad(at) for at in range(k - within, k + depth, _QUAD)]
-        if depth >= _QUAD:
-            return _side_by_side(quads)
-        lanes = range(self.width * depth)
-        return ir.pick(quads[0], (n // depth * _QUAD + within + n % depth for n in lanes))
+    def _pairs(self, k: int) -> Expr:
+        """Up to four codes from `k` in the low nibbles, and those from `k` + 4 in the high ones."""
+        if ("pairs", k) not in self._kept:
+            parts = [self._entries(k)] if self.panels.format.grid else []
+            for plane in self.panels.planes:
+                byte, shift = plane.place(k)
+                raw = self.bytes_of(plane, byte).load(0, self.width * self.panels.piece(plane))
+                mask = 0x11 * ((1 << plane.bits) - 1 << plane.low)  # its bits, in both nibbles
+                moved = self.unit.move_bits(raw, shift, 8 - max(shift, plane.low), plane.low)
+                parts.append(moved & ir.splat(mask, ir.lanes_of(raw), "uint8"))
+            self._kept["pairs", k] = ir.let(functools.reduce(operator.or_, parts))
+        return self._kept["pairs", k]
 
-    def _quad(self, k: int) -> Expr:
-        """The grid's codes for four weights from `k`, as [column][4] bytes."""
+    def _entries(self, k: int) -> Expr:
+        """The bytes of the grid's entries that hold up to four codes from `k`, by column."""
         assert self.panels.format.grid
-        index = self.panels.format.grid.index
-        if (nth := k // index.span) not in self._entries:
+        index, count = self.panels.format.grid.index, min(self.panels.depth, _QUAD)
+        if (key := ("entries", k // index.span)) not in self._kept:
             grid = Pointer(ir.wrapper("tecore_grid_address", "int64"), "uint32")
             words = ir.concat([grid[each] for each in self._indices(index, k)])
-            self._entries[nth] = ir.let(ir.bits(words, "uint8"))
-        if index.span == _QUAD:
-            return self._entries[nth]
-        return self.unit.move_bits(self._entries[nth], k % index.span, 4, 0)
+            self._kept[key] = ir.let(ir.bits(words, "uint8"))
+        lanes = (n // count * _QUAD + k % _QUAD + n % count for n in range(self.width * count))
+        return ir.pick(self._kept[key], lanes)
 
     def _indices(self, index: Field, k: int) -> list[Expr]:
         """As scalars. Cutting several from each word is faster than a load each, or a gather."""
@@ -264,4 +273,6 @@ def _side_by_side(parts: list[Expr]) -> Expr:
 def step_order(panels: Panels, first: int, stop: int) -> list[int]:
     """The steps of weights [first, stop) of a chunk, those that share their bytes together."""
     steps = range(first, stop, panels.depth)
+    if panels.paired:
+        return sorted(steps, key=lambda k: k & ~4)
     return list(steps) if panels.format.grid else sorted(steps, key=panels.planes[0].place)

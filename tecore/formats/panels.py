@@ -41,14 +41,19 @@ class Plane:
 
     low: int
     bits: int
+    # Whether codes k and k + 4 of each eight lie at the same place in the two nibbles of a byte.
+    paired: bool = False
 
     @property
     def run(self) -> int:
         """How many consecutive codes lie in consecutive bytes, at one shift."""
-        return min(8, 4 * self.bits)
+        return 4 if self.paired else min(8, 4 * self.bits)
 
     def place(self, k: int) -> tuple[int, int]:
         """The byte that holds code `k`, and its shift."""
+        if self.paired:
+            word, slot = divmod(k // 8, 4 // self.bits)
+            return 4 * word + k % 4, slot * self.bits + (k & 4)
         turn, per_byte = k // self.run, 8 // self.bits
         return turn // per_byte * self.run + k % self.run, turn % per_byte * self.bits
 
@@ -89,7 +94,14 @@ class Panels:
     def planes(self) -> tuple[Plane, ...]:
         """One for each power of two in the count of bits, widest first."""
         bits = self.format.bits
-        return tuple(Plane(bits & -2 * width, width) for width in (8, 4, 2, 1) if bits & width)
+        widths = (width for width in (8, 4, 2, 1) if bits & width)
+        return tuple(Plane(bits & -2 * width, width, self.paired) for width in widths)
+
+    @property
+    def paired(self) -> bool:
+        """Whether the parts of a code are joined for two weights at once, in a byte's nibbles."""
+        grid = self.format.grid
+        return grid.index.span == 8 if grid else self.format.bits == 3
 
     @property
     def block_bytes(self) -> int:
