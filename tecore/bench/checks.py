@@ -50,7 +50,7 @@ def check(spec: Spec, run: Callable[[Case], str] = run_here, hidden: int | None 
             detail = run(case)
     except Exception as error:  # one broken kernel must not hide the state of the others
         outcome = failure(error)
-        if type(error) in (tecore.OneDnnUnavailable, LookupError):
+        if type(error) in (tecore.OneDnnUnavailable, LookupError, ModuleNotFoundError):
             return Finding(spec, UNCHECKED, outcome.detail)
         return Finding(spec, outcome.status, outcome.detail)
     return Finding(spec, "ok", detail)

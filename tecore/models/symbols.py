@@ -115,7 +115,9 @@ class Symbol:
     def __mul__(self, other: Any) -> Symbol:
         if not isinstance(other, Symbol) and np.size(other) == 1:
             factor = finite_number(other, "the factor")
-            return self if factor == 1 else self.elementwise("scale", factor=factor)
+            # A weight's value must not choose the kernels, which are built without weights.
+            is_needless = factor == 1 and not isinstance(other, np.ndarray | np.float32)
+            return self if is_needless else self.elementwise("scale", factor=factor)
         if isinstance(other, Symbol) and other.value.width != self.value.width:
             rows, factors = sorted([self, other], key=lambda each: -each.value.width)
             if factors.value.width == 1 or factors.shape == (rows.heads, 1):

@@ -207,7 +207,7 @@ def test_bench_does_not_time_a_wrong_answer(command):
     assert fused["share_of_limit"] == pytest.approx(fused["bytes"] / fused["seconds"] / 1e10)
 
 
-@pytest.mark.parametrize("arguments", [["norms"], ["--tokens", "0"], ["--chart", "no/such/x.svg"]])
+@pytest.mark.parametrize("arguments", [["norms"], ["--tokens", "0"], ["--chart", "."]])
 def test_bench_refuses_bad_arguments(command, arguments):
     with pytest.raises(SystemExit):
         command(bench, *arguments)

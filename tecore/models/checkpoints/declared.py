@@ -45,7 +45,7 @@ class DeclaredCheckpoint(Checkpoint):
         return Matrix(module, n, k, self._scheme.form(module, k) or Floats(self._dtype), read)
 
     def _vector(self, name: str, shape: tuple[int, ...], plus_one: bool) -> np.ndarray:
-        return np.ones(shape, np.float32)
+        return np.full(shape, 0.75, np.float32)  # not 1, which the fuser may leave out
 
     def _experts(self, module: str, layout: ExpertLayout) -> tuple[Matrix, Matrix]:
         return (
