@@ -31,8 +31,11 @@ def _unpack_tiles(spec: Spec, kernel: MicroKernel) -> int:
     form = weight_format(spec.choice("weights"))
     if form.grid:
         return 2
-    if kernel.accumulators < 16:  # with 16 registers, two planes cost as much as two rows
-        return 2 if form.bits in (3, 5, 6) else 4
+    if kernel.accumulators < 16:
+        # With 16 registers, two planes cost as much as two rows. So does looking up half a
+        # register at a time.
+        is_dear = form.bits in (3, 5, 6) or (form.levels and kernel.instruction.depth < 4)
+        return 2 if is_dear else 4
     return 5
 
 
