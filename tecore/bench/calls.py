@@ -19,7 +19,7 @@ MAX_COPIES = 1024  # of weights; tiny ones would otherwise take longer to set up
 
 
 @dataclass(frozen=True)
-class Call:
+class Contender:
     run: Callable[[], Any]
     outputs: Callable[[Any], Sequence[Array]]  # given what `run` returned
     owner: Any = None  # the layer that it runs on, or whatever else must stay alive
@@ -58,7 +58,7 @@ def on_kernel(sample: Sample, main: Any, beside: Callable[[Spec, Any], Any]) -> 
     return partial(main.caller(), *in_order(main.record, arguments))
 
 
-def bind(spec: Spec, sample: Sample, backend: str, copies: int = 1) -> Call:
+def bind(spec: Spec, sample: Sample, backend: str, copies: int = 1) -> Contender:
     """tecore's call, made as a user makes it. It writes the sample's own arrays."""
     runs = [
         sample.public(tecore, backend)
@@ -67,9 +67,9 @@ def bind(spec: Spec, sample: Sample, backend: str, copies: int = 1) -> Call:
         for _ in range(copies)
     ]
     outputs = [sample.arguments[name] for name in sample.outputs]
-    return Call(in_turn(runs), lambda _: outputs, getattr(runs[0], "func", None), copies)
+    return Contender(in_turn(runs), lambda _: outputs, getattr(runs[0], "func", None), copies)
 
 
-def info_of(spec: Spec, call: Call) -> tecore.KernelInfo:
+def info_of(spec: Spec, call: Contender) -> tecore.KernelInfo:
     """Of a call from `bind`. A layer knows which backend it chose."""
     return getattr(call.owner, "info", None) or dispatch.kernel(spec).info

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tecore.bench.limits import Limits, arithmetic_of
-from tecore.bench.runner import Result
+from tecore.bench.runner import Measurement
 
 Record = dict[str, Any]
 
 _MARKS = {"absent": "-", "failed": "cannot", "wrong": "wrong"}
 
 
-def record(result: Result, limits: Limits) -> Record:
+def record(result: Measurement, limits: Limits) -> Record:
     case, seconds, info = result.case, result.own.seconds, result.info
     row: Record = {"name": result.name, "op": case.spec.op, **dataclasses.asdict(result.own)}
     row |= {"arithmetic": case.arithmetic, "flops": result.flops, "bytes": result.nbytes}

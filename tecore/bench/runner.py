@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tecore.bench import calls, suite
-from tecore.bench.calls import Call
+from tecore.bench.calls import Contender
 from tecore.bench.peers import Peer, Work
 from tecore.bench.timing import time_in_turn
 from tecore.catalog.case import Case
@@ -31,7 +31,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Result:
+class Measurement:
     case: Case
     name: str
     flops: int
@@ -53,13 +53,13 @@ def failure(error: Exception) -> Outcome:
     return Outcome("failed", detail=line or type(error).__name__)
 
 
-def measure(case: Case, peers: Sequence[Peer] = ()) -> Result:
+def measure(case: Case, peers: Sequence[Peer] = ()) -> Measurement:
     """Only right answers are timed. A peer with several ways to run counts with its fastest."""
     sample = case.sample()
     # In decoding, no layer's weights are still in a cache.
     cold = suite.cold_bytes() if case.regime == "decode" and sample.weight_bytes else 0
     name = " ".join(filter(None, [case.name, sample.title, "cold" * bool(cold)]))
-    result = Result(case, name, sample.flops, sample.nbytes)
+    result = Measurement(case, name, sample.flops, sample.nbytes)
     copies = calls.copies_for(cold, sample.weight_bytes)
     try:
         backend = "auto" if case.op.backend == "te" else case.op.backend
@@ -69,7 +69,7 @@ def measure(case: Case, peers: Sequence[Peer] = ()) -> Result:
         return replace(result, own=failure(error))
 
     outcomes: dict[str, Outcome] = {}
-    rivals: list[tuple[str, Call]] = []
+    rivals: list[tuple[str, Contender]] = []
     for peer in peers:
         working, outcomes[peer.name] = _working_calls(peer, case, copies, right)
         rivals += [(peer.name, call) for call in working]
@@ -85,7 +85,7 @@ def measure(case: Case, peers: Sequence[Peer] = ()) -> Result:
 
 def _working_calls(
     peer: Peer, case: Case, copies: int, right: Sequence[Array]
-) -> tuple[list[Call], Outcome]:
+) -> tuple[list[Contender], Outcome]:
     """The peer's calls that give the right answer, and what to report if there are none."""
     working, otherwise = [], Outcome("absent")
     for setup in peer.ways.get(case.peer_op, ()):

@@ -6,13 +6,13 @@ import gc
 import time
 from collections.abc import Sequence
 
-from tecore.bench.calls import Call
+from tecore.bench.calls import Contender
 
 BATCH_SECONDS = 2e-3  # far above the clock's resolution, and short enough to dodge interruptions
 MIN_ROUNDS, MAX_ROUNDS = 3, 15
 
 
-def _batch(call: Call, repeat: int) -> float:
+def _batch(call: Contender, repeat: int) -> float:
     run = call.run
     start = time.perf_counter()
     for _ in range(repeat):
@@ -20,7 +20,7 @@ def _batch(call: Call, repeat: int) -> float:
     return (time.perf_counter() - start) / repeat
 
 
-def time_in_turn(calls: Sequence[Call], budget: float = 0.05) -> list[float]:
+def time_in_turn(calls: Sequence[Contender], budget: float = 0.05) -> list[float]:
     """The seconds of each call in its best round, of rounds that give each about `budget`.
 
     The best, not the median: a busy neighbour can stall a barrier for most of a short run.

@@ -12,7 +12,7 @@ from tecore.catalog import all_ops, fp8, grouped, matmul
 from tecore.catalog.elementary import at_most, exp, f32
 from tecore.catalog.lazy import Expr, te
 from tecore.catalog.op import Op, either
-from tecore.catalog.sample import Array, Sample, Step, blank, normal, zeros
+from tecore.catalog.sample import Array, Preparation, Sample, blank, normal, zeros
 from tecore.catalog.spec import Spec
 from tecore.formats.panels import BARE_MULTIPLE
 from tecore.reference import experts as reference
@@ -106,7 +106,9 @@ def _routed_sample(spec: Spec, tokens: int, experts: int = 7, *, plain: Op) -> S
         weight = whole.arguments["weight"]
         packer = Spec("pack_experts", str(weight.dtype)).varied(bare=bare)
         steps = [
-            Step(packer, lambda _: {"panels": zeros(weight.shape, weight.dtype)}, streamed=True)
+            Preparation(
+                packer, lambda _: {"panels": zeros(weight.shape, weight.dtype)}, streamed=True
+            )
         ]
     chosen = len(set(ids.tolist()))
     work: dict[str, Any] = {

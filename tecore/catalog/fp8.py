@@ -12,7 +12,7 @@ import numpy as np
 from tecore import reference
 from tecore.catalog.matmul import check_features
 from tecore.catalog.op import Op, Settings
-from tecore.catalog.sample import Array, Sample, Step, blank, normal, some, zeros
+from tecore.catalog.sample import Array, Preparation, Sample, blank, normal, some, zeros
 from tecore.catalog.spec import Spec
 from tecore.formats.panels import Panels
 from tecore.formats.weights import FP8, weight_format
@@ -42,7 +42,7 @@ def _stored(n: int, k: int, group: int) -> tuple[Array, Array]:
     return codes, np.abs(normal(3, (n, -(-k // group)), "float32", 1e-3))
 
 
-def _weights(spec: Spec) -> tuple[Step, Callable[[Array], Array]]:
+def _weights(spec: Spec) -> tuple[Preparation, Callable[[Array], Array]]:
     """The step that packs random weights, and a function from rows to their float64 values."""
     n, k, group = spec["n"], spec["k"], weight_format(spec.choice("weights")).block
     codes, scales = _stored(n, k, group)
@@ -53,7 +53,9 @@ def _weights(spec: Spec) -> tuple[Step, Callable[[Array], Array]]:
     def values(rows: Array) -> Array:
         return wide(codes[rows].view(E4M3)) * wide(scales[rows]).repeat(group, axis=1)[:, :k]
 
-    return Step(packer_of(spec), room, {"codes": codes, "scales": scales}, streamed=True), values
+    return Preparation(
+        packer_of(spec), room, {"codes": codes, "scales": scales}, streamed=True
+    ), values
 
 
 def _linear_sample(spec: Spec, tokens: int, biased: bool = False) -> Sample:

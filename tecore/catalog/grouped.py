@@ -10,7 +10,7 @@ import numpy as np
 
 from tecore.catalog.matmul import check_features
 from tecore.catalog.op import Op, Settings
-from tecore.catalog.sample import Array, Sample, Step, blank, normal, some, zeros
+from tecore.catalog.sample import Array, Preparation, Sample, blank, normal, some, zeros
 from tecore.catalog.spec import Spec
 from tecore.formats import decoding
 from tecore.formats.format import Format
@@ -54,7 +54,7 @@ def _stored(form: Format, n: int, k: int) -> dict[str, Array]:
     return {"codes": rng.integers(0, 1 << form.bits, (n, k), np.uint8), **stored}
 
 
-def _weights(spec: Spec) -> tuple[Format, int, int, dict[str, Array], Step]:
+def _weights(spec: Spec) -> tuple[Format, int, int, dict[str, Array], Preparation]:
     form = weight_format(spec.choice("weights"))
     n, k = spec["n"], -(-spec["k"] // form.block) * form.block
     check_features(n, k)
@@ -63,7 +63,7 @@ def _weights(spec: Spec) -> tuple[Format, int, int, dict[str, Array], Step]:
     def room(layout: Mapping[str, Any]) -> dict[str, Array]:
         return {"panels": zeros((Panels.of(layout).nbytes(n, k),), np.uint8)}
 
-    return form, n, k, stored, Step(packer_of(spec), room, stored, streamed=True)
+    return form, n, k, stored, Preparation(packer_of(spec), room, stored, streamed=True)
 
 
 def _decoded(form: Format, stored: Mapping[str, Array], rows: Array) -> tuple[Array, Array]:

@@ -13,7 +13,7 @@ from tecore import reference
 from tecore.catalog.elementary import f32
 from tecore.catalog.lazy import Expr, te, tirx
 from tecore.catalog.op import Op, Settings, Use
-from tecore.catalog.sample import Array, Sample, Step, blank, normal, some, zeros
+from tecore.catalog.sample import Array, Preparation, Sample, blank, normal, some, zeros
 from tecore.catalog.spec import MAX_FEATURES, MAX_INT8_DEPTH, Spec
 from tecore.formats.panels import Panels
 from tecore.reference.bounds import F32_EPS, rounded_once, wide
@@ -155,7 +155,9 @@ def _sample(
             return partial(layer, given, out=out)
         return partial(layer, x, out=out)
 
-    packing = Step(_packer(spec, int8), room, {"weight": weight, "bias": None}, streamed=True)
+    packing = Preparation(
+        _packer(spec, int8), room, {"weight": weight, "bias": None}, streamed=True
+    )
     work: dict[str, Any] = {"flops": 2 * tokens * n * k, "weight_bytes": weight.nbytes}
     work["matrix"] = lambda: wide(weight) * (scale[:, None] if int8 else 1)
     return Sample(f"{tokens}x{k}x{n}", arguments, ["out"], verify, public, [packing], **work)

@@ -15,8 +15,8 @@ from tecore.catalog.op import Op, Use, either
 from tecore.catalog.sample import (
     MAX_DECODE_TOKENS,
     Array,
+    Preparation,
     Sample,
-    Step,
     blank,
     copy,
     normal,
@@ -328,8 +328,10 @@ def _attention_sample(
     plain = _without_score(spec)
     steps = [
         # A prefill attends to keys that it has just written.
-        Step(plain.of_op("cache_write"), lambda _: _caches(spec, batch), {"key": key}, decode),
-        Step(
+        Preparation(
+            plain.of_op("cache_write"), lambda _: _caches(spec, batch), {"key": key}, decode
+        ),
+        Preparation(
             plain.of_op("attention_plan"),
             lambda _: {"plan": zeros((_plan_words(len(requests)),), np.int32)},
             {"enable_kv_split": 1},

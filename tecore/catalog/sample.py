@@ -21,7 +21,7 @@ _FRESH_VALUES = 1_000_003
 
 
 @dataclass(frozen=True)
-class Step:
+class Preparation:
     """A helper kernel that runs once beforehand: it packs weights, say, or makes a plan."""
 
     spec: Spec
@@ -40,7 +40,7 @@ class Sample:
     verify: Callable[..., None]  # given those, raises MismatchError unless they meet the bound
     # Given the `tecore` package and a backend, the same call as a user makes it.
     public: Callable[[Any, str], Callable[[], Any]] | None = None
-    steps: Sequence[Step] = ()
+    steps: Sequence[Preparation] = ()
     flops: int = 0  # for the ops that arithmetic can limit; a multiply-add counts two
     traffic: int = 0  # the least bytes that a call moves, if not those of all its arguments
     weight_bytes: int = 0

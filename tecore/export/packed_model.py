@@ -23,7 +23,7 @@ from tecore.models.states import recurrent
 from tecore.models.states.pages import BLOCK, PagedPool, PageFeed
 from tecore.models.step import MAX_TOKENS
 from tecore.runtime import outputs
-from tecore.runtime.abi import Step
+from tecore.runtime.abi import Invocation
 from tecore.runtime.library import Library
 from tecore.runtime.manifest import LibraryError
 
@@ -146,7 +146,7 @@ def _chunks(
     starts = [region.start for region in regions]
     homes = {at: regions[bisect.bisect(starts, a.ctypes.data) - 1] for at, a in arrays.items()}
 
-    symbols = {first + at + Step.FUNCTION: k.record.symbol for at, k in image.kernels.items()}
+    symbols = {first + at + Invocation.FUNCTION: k.record.symbol for at, k in image.kernels.items()}
     text = "".join(f"{symbol}\0" for symbol in dict.fromkeys(["", *symbols.values()])).encode()
     links = [first + at for at in image.links]
     tables: dict[Head, list[Any]] = {

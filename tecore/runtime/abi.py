@@ -107,13 +107,13 @@ class Launch(_Words):
 class Replay(_Words):
     """Kernel calls to make in turn, on one team."""
 
-    STEPS = auto()  # the address of the first `Step`
+    STEPS = auto()  # the address of the first `Invocation`
     NEXT = auto()  # the step to start from; afterwards, the one that was refused
     STOP = auto()
     MESSAGE = auto()  # the address of MESSAGE_BYTES for a refusal
 
 
-class Step(_Words):
+class Invocation(_Words):
     FUNCTION = auto()
     HANDLE = auto()
     VALUES = auto()  # tvm-ffi arguments, the last of which is set to the count of threads

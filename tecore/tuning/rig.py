@@ -15,7 +15,7 @@ import numpy as np
 
 from tecore.bench import calls
 from tecore.catalog.case import Case
-from tecore.catalog.sample import Step
+from tecore.catalog.sample import Preparation
 from tecore.tuning.candidates import Built, Candidate
 from tecore.tuning.device import Arguments, Device, Timer, local_timer
 
@@ -83,7 +83,9 @@ class Rig:
         timer(copies)  # each copy makes its primitive on first use
         return Ready(timer, call)
 
-    def _run(self, step: Step, helper: Built, arguments: Arguments, earlier: Arguments) -> Filled:
+    def _run(
+        self, step: Preparation, helper: Built, arguments: Arguments, earlier: Arguments
+    ) -> Filled:
         """Packed data is shared by the cases and the candidates that would pack it alike."""
         device, given = self._device, {**arguments, **step.given}
         sources = (id(value) for value in step.given.values() if isinstance(value, np.ndarray))

@@ -29,7 +29,7 @@ _SEARCH_WEIGHTS, _FEWEST_COLUMNS = 1 << 21, 384
 _SAMPLE_CHOSEN = 2  # the experts that each token of a routed op's sample meets
 
 
-class Routing(NamedTuple):
+class ExpertCounts(NamedTuple):
     experts: int
     chosen: int
 
@@ -60,7 +60,7 @@ class Workload(NamedTuple):
 
     cases: Sequence[Case]
     calls: int = 1
-    routing: Routing | None = None  # of a mixture's experts
+    routing: ExpertCounts | None = None  # of a mixture's experts
 
     @property
     def record(self) -> Spec:
@@ -92,7 +92,7 @@ def _some_columns(cases: Sequence[Case], shares: int) -> tuple[Sequence[Case], f
     return [_resized(case, n=columns) for case in cases], n / columns
 
 
-def _some_experts(cases: Sequence[Case], routing: Routing) -> tuple[Sequence[Case], float]:
+def _some_experts(cases: Sequence[Case], routing: ExpertCounts) -> tuple[Sequence[Case], float]:
     """Fewer and narrower experts, each of which meets as many rows as in the model."""
     width = cases[0].spec["n"] // routing.experts
     columns, scale = min(width, _FEWEST_COLUMNS), routing.chosen / _SAMPLE_CHOSEN
@@ -170,11 +170,11 @@ def of_both(decoder: Sequence[Workload], single: Sequence[Workload]) -> list[Wor
 
 def of_decoder(network: Network, options: Options, tokens: Sequence[int] | None) -> list[Workload]:
     """Its products and its attention, without what is fused into them, which has no knobs."""
-    calls: Counter[tuple[Spec, str, Routing | None]] = Counter()
+    calls: Counter[tuple[Spec, str, ExpertCounts | None]] = Counter()
     for node in network.nodes:
         labels = {shape: name for each in node.weights for name, shape in labelled(each)}
         mixtures = (each for each in node.weights if isinstance(each, Mixture))
-        routing = next((Routing(each.count, each.chosen) for each in mixtures), None)
+        routing = next((ExpertCounts(each.count, each.chosen) for each in mixtures), None)
         for spec in map(unfused, node.specs(options)):
             op, sizes = all_ops()[spec.op], dict(spec.sizes)
             if op.group and op.record:

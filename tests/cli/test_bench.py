@@ -16,9 +16,9 @@ import tecore
 from tecore import ops
 from tecore.api import dispatch
 from tecore.bench import calls, chart, checks, limits, report, suite
-from tecore.bench.calls import Call
+from tecore.bench.calls import Contender
 from tecore.bench.peers import Peer, find_peers
-from tecore.bench.runner import Outcome, Result, measure
+from tecore.bench.runner import Measurement, Outcome, measure
 from tecore.bench.timing import time_in_turn
 from tecore.catalog import all_ops
 from tecore.catalog.case import Case, checks_of
@@ -87,7 +87,7 @@ def test_work_is_counted():
 def test_grouped_weights_are_held_to_the_peak_of_the_vector_unit():
     machine = limits.Limits(1e10, lambda dtype, grouped: 1e9 if grouped else 4e9)
     for op, share in ("grouped_linear", 1), ("routed_grouped_linear", 1), ("quant_linear", 0.25):
-        result = Result(Case.of(Spec(op, "float32"), 64), op, 10**9, 1, Outcome("ok", 1.0))
+        result = Measurement(Case.of(Spec(op, "float32"), 64), op, 10**9, 1, Outcome("ok", 1.0))
         assert report.record(result, machine)["share_of_limit"] == share
 
 
@@ -111,7 +111,7 @@ def test_calls_are_timed_in_turn():
     order = []
 
     def sleeper(seconds):
-        return Call(lambda: (order.append(seconds), time.sleep(seconds)), list)
+        return Contender(lambda: (order.append(seconds), time.sleep(seconds)), list)
 
     short, long = time_in_turn([sleeper(0.001), sleeper(0.02)])
     assert 0.001 <= short < 0.02 <= long
@@ -124,10 +124,10 @@ def test_a_peer_that_fails_or_errs_is_shown_as_such():
 
     def slow(work):
         call = right(work)
-        return Call(lambda: (call.run(), time.sleep(0.02)), call.outputs)
+        return Contender(lambda: (call.run(), time.sleep(0.02)), call.outputs)
 
     def wrong(work):
-        return Call(lambda: None, lambda _: [work["input"]])
+        return Contender(lambda: None, lambda _: [work["input"]])
 
     def fails(work):
         raise RuntimeError("no such kernel\nand a long trace")
@@ -215,7 +215,7 @@ def test_bench_refuses_bad_arguments(command, arguments):
 
 def test_the_chart_shows_losses_to_the_left():
     peers = {"quick": Outcome("ok", 0.25), "slow": Outcome("ok", 4.0), "odd": Outcome("wrong")}
-    row = report.record(Result(NORM, "norm", 0, 1, Outcome("ok", 1.0), peers=peers), MACHINE)
+    row = report.record(Measurement(NORM, "norm", 0, 1, Outcome("ok", 1.0), peers=peers), MACHINE)
     run = {"model": "<a & b>", "dtype": "", "cpu": "", "threads": 1, "peers": peers}
     root = ElementTree.fromstring(chart.svg({**run, "results": [row]}))
     loss, gain = (

@@ -350,7 +350,7 @@ def test_the_words_that_libraries_bake_in_have_not_moved():
         abi.Runtime: "ANNOUNCE LAUNCH TAKE_SCRATCH RETURN_SCRATCH UNWIND THREADS RUN_PROGRAM",
         abi.Launch: "STAGE STAGE_WITH_SCRATCH TEAM",
         abi.Replay: "STEPS NEXT STOP MESSAGE",
-        abi.Step: "FUNCTION HANDLE VALUES COUNT FETCH FETCH_BYTES",
+        abi.Invocation: "FUNCTION HANDLE VALUES COUNT FETCH FETCH_BYTES",
         abi.Binding: "FUNCTION HANDLE RECOVER COUNT",
         abi.Kind: "READ WRITTEN FLOAT INT",
         abi.DnnlPlan: "M N K PRIMITIVE STREAM ARGUMENT_COUNT ARGUMENTS SOURCE RESULT SCRATCHPAD "

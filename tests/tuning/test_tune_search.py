@@ -14,7 +14,7 @@ from tecore.tuning import tasks, verdict
 from tecore.tuning.budget import headroom, share
 from tecore.tuning.moves import Moves
 from tecore.tuning.search import Search, changes, key_of
-from tecore.tuning.tasks import Routing
+from tecore.tuning.tasks import ExpertCounts
 
 REGIMES = "decode", "prefill"
 
@@ -149,7 +149,7 @@ def test_a_model_has_one_task_for_each_record():
 
 def test_experts_are_timed_with_the_models_rows_for_each():
     spec, sizes = Spec("routed_linear", "bfloat16"), {"n": 128 * 1536, "k": 64}
-    workload = tasks.of_use(spec, Use(sizes), [1, 512])._replace(routing=Routing(128, 8))
+    workload = tasks.of_use(spec, Use(sizes), [1, 512])._replace(routing=ExpertCounts(128, 8))
     task = workload.task(2)
     prefill = task.cases[1].sample().arguments
     assert len(prefill["ids"]) / prefill["experts"] == 512 * 8 / 128

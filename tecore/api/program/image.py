@@ -11,7 +11,7 @@ import numpy as np
 
 from tecore.api.program.calls import Call, Length, Varying
 from tecore.runtime import abi, host
-from tecore.runtime.abi import Host, Replay, Runtime, Step
+from tecore.runtime.abi import Host, Invocation, Replay, Runtime
 from tecore.runtime.kernel import Kernel
 from tecore.runtime.manifest import LibraryError
 
@@ -29,7 +29,7 @@ class Image:
     """Its words hold no address yet, so it can be stored as well as run."""
 
     def __init__(self, calls: Sequence[Call]) -> None:
-        self.words = [0] * (len(Replay) + len(Step) * len(calls))
+        self.words = [0] * (len(Replay) + len(Invocation) * len(calls))
         self.links: list[int] = []  # the words that hold the index of another
         self.arrays: dict[int, np.ndarray] = {}  # by the word that is to hold the address
         self.kernels: dict[int, Kernel] = {}  # by the first word of the step
@@ -41,7 +41,7 @@ class Image:
         upcoming = None
         for number, call in reversed(list(enumerate(calls))):
             if call.kernel:
-                self.kernels[at := len(Replay) + number * len(Step)] = call.kernel
+                self.kernels[at := len(Replay) + number * len(Invocation)] = call.kernel
                 self._fill_step(at, call, upcoming)
             upcoming = upcoming if call.fetched is None else call.fetched
 
@@ -55,11 +55,11 @@ class Image:
 
     def _fill_step(self, at: int, call: Call, upcoming: np.ndarray | None) -> None:
         values = self._append([abi.ANY_NONE, 0] * len(call.values) + [abi.ANY_INT, 1])
-        self._link(at + Step.VALUES, values)
-        self.words[at + Step.COUNT] = len(call.values) + 1
+        self._link(at + Invocation.VALUES, values)
+        self.words[at + Invocation.COUNT] = len(call.values) + 1
         if upcoming is not None:
-            self.arrays[at + Step.FETCH] = upcoming
-            self.words[at + Step.FETCH_BYTES] = upcoming.nbytes
+            self.arrays[at + Invocation.FETCH] = upcoming
+            self.words[at + Invocation.FETCH_BYTES] = upcoming.nbytes
         for position, (parameter, value) in enumerate(call.arguments()):
             self._set_argument(values + 2 * position, parameter, value)
 
@@ -106,7 +106,7 @@ class Runner:
         memory[image.links] = self._address + 8 * memory[image.links]
         memory[list(image.arrays)] = [each.ctypes.data for each in image.arrays.values()]
         for at, kernel in image.kernels.items():
-            memory[at + Step.FUNCTION], memory[at + Step.HANDLE] = kernel._entry
+            memory[at + Invocation.FUNCTION], memory[at + Invocation.HANDLE] = kernel._entry
         self._message = ctypes.c_char.from_address(int(memory[Replay.MESSAGE]))
         table = [
             (word, 2 * names.index(name) + (not factor), factor or 1, 0 if factor else memory[word])

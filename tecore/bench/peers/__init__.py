@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tecore.bench.calls import Call
+from tecore.bench.calls import Contender
 from tecore.catalog.case import Case
 
 # The package that each peer needs, and the module here whose `load()` returns the peer.
@@ -28,7 +28,7 @@ class Work:
         return self.arguments.get(name)
 
 
-Setup = Callable[[Work], Call]
+Setup = Callable[[Work], Contender]
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 import torch
 
-from tecore.bench.calls import Call
+from tecore.bench.calls import Contender
 from tecore.bench.peers import Work
 from tecore.bench.peers.tensors import Tensor, tensors, unpaged
 
 
 def _compiled(
     work: Work, keeps: Callable[..., Tensor], score: Callable[..., Tensor] | None = None
-) -> Call:
+) -> Contender:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     tokens = len(work["query"])
@@ -22,11 +22,11 @@ def _compiled(
     return unpaged(work, lambda q, k, v, _: attend(q, k, v, score, mask, enable_gqa=True))
 
 
-def relative_bias(work: Work) -> Call:
+def relative_bias(work: Work) -> Contender:
     (bias,) = tensors(work, "bias")
     return _compiled(work, lambda b, h, q, k: k <= q, lambda z, b, h, q, k: z + bias[h, q - k])
 
 
-def documents(work: Work) -> Call:
+def documents(work: Work) -> Contender:
     (ids,) = tensors(work, "documents")
     return _compiled(work, lambda b, h, q, k: (k <= q) & (ids[q] == ids[k]))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tecore.bench.calls import Call
+from tecore.bench.calls import Contender
 from tecore.bench.peers import Work
 from tecore.reference.bounds import FLOAT_DTYPES, Array
 
@@ -33,17 +33,23 @@ def array(source: Tensor) -> Array:
     return np.asarray(source.numpy())
 
 
-def writing(run: Callable[[], Any], *outputs: Tensor, owner: Any = None, period: int = 1) -> Call:
+def writing(
+    run: Callable[[], Any], *outputs: Tensor, owner: Any = None, period: int = 1
+) -> Contender:
     """A call that writes `outputs`; a None among them is left out."""
-    return Call(run, lambda _: [array(out) for out in outputs if out is not None], owner, period)
+    return Contender(
+        run, lambda _: [array(out) for out in outputs if out is not None], owner, period
+    )
 
 
-def returning(run: Callable[[], Any], period: int = 1) -> Call:
+def returning(run: Callable[[], Any], period: int = 1) -> Contender:
     """A call that returns a tensor, or a tuple of them."""
-    return Call(run, lambda y: [*map(array, y if isinstance(y, tuple) else [y])], period=period)
+    return Contender(
+        run, lambda y: [*map(array, y if isinstance(y, tuple) else [y])], period=period
+    )
 
 
-def unpaged(work: Work, attend: Callable[..., Tensor]) -> Call:
+def unpaged(work: Work, attend: Callable[..., Tensor]) -> Contender:
     """`attend(query, key, value, causal)` on dense [requests, heads, tokens, D] tensors.
 
     This spares the peer the paging that tecore does.
@@ -53,7 +59,7 @@ def unpaged(work: Work, attend: Callable[..., Tensor]) -> Call:
         x.unflatten(0, (requests, -1)).transpose(1, 2).contiguous()
         for x in tensors(work, "query", "key", "value")
     )
-    return Call(
+    return Contender(
         lambda: attend(query, key, value, causal),
         lambda out: [array(out.transpose(1, 2).flatten(0, 1))],
     )

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch.nn import functional
 
-from tecore.bench.calls import Call, in_turn
+from tecore.bench.calls import Contender, in_turn
 from tecore.bench.peers import Peer, Work, flex_attention
 from tecore.bench.peers.tensors import Tensor, returning, tensors, unpaged
 
@@ -29,7 +29,7 @@ def load() -> Peer:
     )
 
 
-def _norm(work: Work) -> Call:
+def _norm(work: Work) -> Contender:
     x, residual, weight = tensors(work, "input", "residual", "weight")
     norm = partial(torch.rms_norm, normalized_shape=x.shape[1:], weight=weight, eps=work["epsilon"])
     return returning(
@@ -37,18 +37,18 @@ def _norm(work: Work) -> Call:
     )
 
 
-def _silu_and_mul(work: Work) -> Call:
+def _silu_and_mul(work: Work) -> Contender:
     gate, up = tensors(work, "input")[0].chunk(2, dim=1)
     return returning(lambda: functional.silu(gate).mul_(up))
 
 
-def _linear(work: Work) -> Call:
+def _linear(work: Work) -> Contender:
     x, weight, bias = tensors(work, "input", "weight", "bias")
     runs = [partial(functional.linear, x, weight.clone(), bias) for _ in range(work.copies)]
     return returning(in_turn(runs), work.copies)
 
 
-def _prepacked_linear(work: Work) -> Call:
+def _prepacked_linear(work: Work) -> Contender:
     """What torch.compile makes of a linear layer with frozen weights."""
     x, weight, bias = tensors(work, "input", "weight", "bias")
     pack, op = torch.ops.mkldnn._reorder_linear_weight, torch.ops.mkldnn._linear_pointwise.default
@@ -56,7 +56,7 @@ def _prepacked_linear(work: Work) -> Call:
     return returning(in_turn(runs), work.copies)
 
 
-def _quant_linear(work: Work) -> Call:
+def _quant_linear(work: Work) -> Contender:
     # Elsewhere on x86 it is a plain loop, which nobody would serve with and which takes seconds.
     if torch.cpu._is_avx2_supported() and not torch.cpu._is_vnni_supported():
         raise NotImplementedError("its int8 matmul has an x86 kernel only for AVX-512 VNNI")
@@ -71,7 +71,7 @@ def _quant_linear(work: Work) -> Call:
     return returning(in_turn(runs), work.copies)
 
 
-def _attention(work: Work) -> Call:
+def _attention(work: Work) -> Contender:
     sdpa = functional.scaled_dot_product_attention
 
     def attend(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:

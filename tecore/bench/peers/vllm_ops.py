@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tecore.bench.calls import Call, in_turn
+from tecore.bench.calls import Contender, in_turn
 from tecore.bench.peers import Peer, Work
 from tecore.bench.peers.tensors import Tensor, array, tensor, tensors, writing
 from tecore.catalog.recurrent_ops import PANEL, matrices_of
@@ -90,34 +90,34 @@ def _bound_quant(x: Tensor, symmetric: bool) -> tuple[Callable[[], Any], list[Te
     return _op("dynamic_scaled_int8_quant", values, x, scale, azp), [values, scale, azp]
 
 
-def _norm(work: Work) -> Call:
+def _norm(work: Work) -> Contender:
     return writing(*_bound_norm(work))
 
 
-def _norm_then_quant(work: Work) -> Call:
+def _norm_then_quant(work: Work) -> Contender:
     """Two calls, as vLLM has no fused kernel for CPUs."""
     norm, normed = _bound_norm(work)
     quant, outputs = _bound_quant(normed, work["azp"] is None)
     return writing(_both(norm, quant), *outputs)
 
 
-def _static_quant(work: Work) -> Call:
+def _static_quant(work: Work) -> Contender:
     out, x, scale, azp = tensors(work, "out", "input", "scale", "azp")
     return writing(_op("static_scaled_int8_quant", out, x, scale, azp), out)
 
 
-def _dynamic_quant(work: Work) -> Call:
+def _dynamic_quant(work: Work) -> Contender:
     run, outputs = _bound_quant(tensors(work, "input")[0], work["azp"] is None)
     return writing(run, *outputs)
 
 
-def _silu_and_mul(work: Work) -> Call:
+def _silu_and_mul(work: Work) -> Contender:
     (x,) = tensors(work, "input")
     out = x.new_empty(work["out"].shape)
     return writing(_op("silu_and_mul", out, x), out)
 
 
-def _rotary(work: Work) -> Call:
+def _rotary(work: Work) -> Contender:
     query, key, positions, table = tensors(work, "query", "key", "positions", "cos_sin_cache")
     query, key = torch.cat([query, key], dim=1).tensor_split([query.shape[1]], dim=1)
     run = _op("rotary_embedding", positions, query, key, work["head_size"], table, work["is_neox"])
@@ -132,7 +132,7 @@ def _handlers(work: Work, create: Callable[[], int]) -> list[Tensor]:
     return handlers
 
 
-def _linear(work: Work) -> Call:
+def _linear(work: Work) -> Contender:
     x, weight, bias = tensors(work, "input", "weight", "bias")
     out = x.new_empty(work["out"].shape)
     handlers = _handlers(work, _op("create_onednn_mm_handler", weight.t(), 4))
@@ -140,7 +140,7 @@ def _linear(work: Work) -> Call:
     return writing(run, out, period=work.copies)
 
 
-def _quant_linear(work: Work) -> Call:
+def _quant_linear(work: Work) -> Contender:
     x, weight, weight_scale, bias = tensors(work, "input", "weight", "weight_scale", "bias")
     out = x.new_empty(work["out"].shape)
     quant, quantised = _bound_quant(x, work["symmetric"])
@@ -173,7 +173,7 @@ def _bound_write(work: Work) -> tuple[Callable[[], Any], Tensor]:
     return _op("cpu_attn_reshape_and_cache", key, value, *caches, slots, _isa(work)), caches
 
 
-def _cache_write(work: Work) -> Call:
+def _cache_write(work: Work) -> Contender:
     write, caches = _bound_write(work)
     # Each library orders a slab in its own way.
     return replace(
@@ -181,14 +181,14 @@ def _cache_write(work: Work) -> Call:
     )
 
 
-def _mla_decode(work: Work) -> Call:
+def _mla_decode(work: Work) -> Contender:
     out, query, cache, *batch = tensors(
         work, "out", "query", "kv_cache", "block_tables", "seq_lens"
     )
     return writing(_op("mla_decode_kvcache", out, query, cache, work["scale"], *batch), out)
 
 
-def _attention(work: Work) -> Call:
+def _attention(work: Work) -> Contender:
     write, caches = _bound_write(work)
     write()
     query, starts, lengths, table = tensors(
@@ -208,7 +208,7 @@ def _attention(work: Work) -> Call:
     return writing(run, out)
 
 
-def _delta_rule(work: Work) -> Call:
+def _delta_rule(work: Work) -> Contender:
     """As vLLM's layer calls it: a fused op for decodes, and its gates and chunks for a prefill."""
     query, key, value, a, b, bias = tensors(work, "query", "key", "value", "a", "b", "bias")
     rows, a_log = (query[None], key[None], value[None]), tensor(np.log(-work["rate"]))
@@ -232,5 +232,5 @@ def _delta_rule(work: Work) -> Call:
         return [array(out.reshape(value.shape)), array(panels)]
 
     if work.case.regime == "prefill":
-        return Call(prefill, outputs)
-    return Call(in_turn([decode(each) for each in pools]), outputs, period=work.copies)
+        return Contender(prefill, outputs)
+    return Contender(in_turn([decode(each) for each in pools]), outputs, period=work.copies)

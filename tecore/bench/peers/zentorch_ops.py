@@ -7,7 +7,7 @@ from functools import partial
 import torch
 import zentorch
 
-from tecore.bench.calls import Call, in_turn
+from tecore.bench.calls import Contender, in_turn
 from tecore.bench.peers import Peer, Work
 from tecore.bench.peers.tensors import returning, tensors, unpaged, writing
 
@@ -38,7 +38,7 @@ def _require(work: Work) -> None:
         raise NotImplementedError("its float16 kernels need AVX-512 FP16")
 
 
-def _norm(work: Work) -> Call:
+def _norm(work: Work) -> Contender:
     _require(work)
     x, residual, weight = tensors(work, "input", "residual", "weight")
     if work["residual"] is not None:
@@ -48,7 +48,7 @@ def _norm(work: Work) -> Call:
     return returning(partial(_ops.zentorch_rms_norm.default, x, weight, work["epsilon"]))
 
 
-def _matmul(work: Work, prepacked: bool) -> Call:
+def _matmul(work: Work, prepacked: bool) -> Contender:
     _require(work)
     x, weight, scale, bias = tensors(work, "input", "weight", "weight_scale", "bias")
     out = x.new_empty(work["out"].shape)
@@ -66,6 +66,6 @@ def _matmul(work: Work, prepacked: bool) -> Call:
     return writing(in_turn(runs), out, period=work.copies)
 
 
-def _attention(work: Work) -> Call:
+def _attention(work: Work) -> Contender:
     sdpa = _ops.zentorch_sdpa.default
     return unpaged(work, lambda q, k, v, causal: sdpa(q, k, v, 0.0, causal)[0])

@@ -7,21 +7,21 @@ from tecore.compiler.support import records, threads
 from tecore.compiler.support.records import Member, Private, Team, record
 from tecore.ir import Pointer
 from tecore.runtime import abi
-from tecore.runtime.abi import Launch, Replay, Runtime, Step
+from tecore.runtime.abi import Invocation, Launch, Replay, Runtime
 
 
 def _run_steps(team: Pointer, replay: Pointer, count: ir.Expr) -> None:
     result = ir.stack("int64", 2)
     with ir.loop(replay[Replay.NEXT], replay[Replay.STOP]) as number:
-        step = (record(replay[Replay.STEPS]) + number * len(Step)).fixed()
-        values, arguments = record(step[Step.VALUES]), step[Step.COUNT]
+        step = (record(replay[Replay.STEPS]) + number * len(Invocation)).fixed()
+        values, arguments = record(step[Invocation.VALUES]), step[Invocation.COUNT]
         values[2 * arguments - 1] = count
         team[Team.NEXT_FETCH], team[Team.NEXT_FETCH_BYTES] = (
-            step[Step.FETCH],
-            step[Step.FETCH_BYTES],
+            step[Invocation.FETCH],
+            step[Invocation.FETCH_BYTES],
         )
         result[0], result[1] = abi.ANY_MESSAGE_BUFFER, replay[Replay.MESSAGE]
-        function, handle = step[Step.FUNCTION], step[Step.HANDLE]
+        function, handle = step[Invocation.FUNCTION], step[Invocation.HANDLE]
         status = ir.invoke(function, handle, values.address, arguments, result.address)
         with ir.when(threads.int32(status) != 0, rare=True):
             ir.fail()

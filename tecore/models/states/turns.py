@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 
 class Turns:
@@ -24,14 +24,16 @@ class Turns:
         self._last_in_line = threading.Lock()
         self._claims: dict[Any, set[int]] = {}  # by a lock that the claimant holds
 
-    def take(self, work: Callable[..., Result], *arguments: Any) -> Result:
+    def take(self, work: Callable[..., Returned], *arguments: Any) -> Returned:
         """Run `work` alone, after those who asked before. A plain lock would favour its holder."""
         with (ticket := threading.Lock()):
             ahead, self._last_in_line = self._last_in_line, ticket
             with ahead, self._running:
                 return work(*arguments)
 
-    def claim(self, things: Iterable[Any], work: Callable[..., Result], *arguments: Any) -> Result:
+    def claim(
+        self, things: Iterable[Any], work: Callable[..., Returned], *arguments: Any
+    ) -> Returned:
         """Run `work` once no other claim has any of `things`."""
         wanted = set(map(id, things))
         with (ticket := threading.Lock()):
