@@ -24,9 +24,9 @@ from tecore.integrations.hf.cache import are_paged, dense
 from tecore.integrations.hf.dependencies import is_config, mentioned_in
 from tecore.integrations.hf.direct import why_not_direct
 from tecore.integrations.hf.overrides import override
-from tecore.integrations.hf.snapshot import Snapshot, shared_config
 from tecore.integrations.hf.store import DTYPES
 from tecore.integrations.hf.verdicts import remembered
+from tecore.integrations.hf.watch import Watch, shared_config
 from tecore.integrations.report import Note
 
 NAME = "tecore"
@@ -79,7 +79,7 @@ def is_attention(module: nn.Module) -> bool:
     return any("ALL_ATTENTION_FUNCTIONS" in each for each in names)
 
 
-def _why_not_standard(module: nn.Module, snapshot: Snapshot) -> str | None:
+def _why_not_standard(module: nn.Module, watch: Watch) -> str | None:
     """None if the function that its config names is known to compute standard attention."""
     kind, config = type(module), shared_config(module.config)
     theirs = config._attn_implementation
@@ -88,7 +88,7 @@ def _why_not_standard(module: nn.Module, snapshot: Snapshot) -> str | None:
     # A module that looks for an implementation's name would not find it.
     if not is_known or any(theirs in mentioned_in(each.__code__) for each in _called_by(kind)):
         return f"{kind.__name__} is not known to compute standard attention under {theirs!r}"
-    return snapshot.why_not_published()
+    return watch.why_not_published()
 
 
 def _called_by(kind: type) -> list[Any]:
@@ -104,7 +104,7 @@ def swap(module: nn.Module, note: Note, kv_dtype: str) -> str | None:
     """Returns the reason if the module is left."""
     if not is_config(config := vars(module).get("config")):
         return f"{type(module).__name__} has no config"
-    if reason := _why_not_standard(module, Snapshot([module])):
+    if reason := _why_not_standard(module, Watch([module])):
         return reason
     if isinstance(size := getattr(module, "head_dim", None), int) and (why := _why_not_size(size)):
         return why

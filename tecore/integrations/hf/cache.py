@@ -47,7 +47,7 @@ class PagedLayer(DynamicLayer):
         attributes = dict(vars(plain))
         self._unpacked = {name: attributes.pop(name) for name in _UNPACKED if name in attributes}
         self._plain_type = type(plain)
-        vars(self).update(attributes)
+        self.__dict__.update(attributes)
 
     def hold(self, batch: Batch, place: Place, is_alone: bool) -> None:
         self.batch, self.place, self.is_alone = batch, place, is_alone
@@ -75,7 +75,7 @@ class PagedLayer(DynamicLayer):
 
     def _let_go(self) -> None:
         self.batch = None
-        vars(self).pop("place", None)
+        self.__dict__.pop("place", None)
 
     def get_seq_length(self) -> int:
         return super().get_seq_length() if self.batch is None else self.batch.columns
@@ -146,7 +146,7 @@ class PagedLayer(DynamicLayer):
             self.batch = self.batch.shared
             memo.update({id(each): each for each in (self.batch, self.place)})
         twin = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo))
+        twin.__dict__.update(copy.deepcopy(vars(self), memo))
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -234,7 +234,10 @@ def _grid_of(layer: Any, is_grouped: bool) -> _Grid:
         weight, scale, _ = layer._weights.unpacked()
         assert scale is not None
         return _Grid(weight.view(np.uint8) ^ 0x80, scale[:, None])
-    return _Grid(*layer._codes(), layer._weights.format.bits, is_grouped, layer._weights.order)
+    codes, scales, zero_points = layer._codes()
+    return _Grid(
+        codes, scales, zero_points, layer._weights.format.bits, is_grouped, layer._weights.order
+    )
 
 
 def _stored_codes(

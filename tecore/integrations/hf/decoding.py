@@ -66,7 +66,7 @@ class DecoderForward:
         with self._lock:
             if self._assumed is None or self._assumed.is_stale():
                 assumed = Assumptions(model)
-                self._decoder = live_decoder(model, assumed.snapshot, self._kv_dtype)
+                self._decoder = live_decoder(model, assumed.watch, self._kv_dtype)
                 self._assumed = assumed
             found = self._assumed.why_modules_must_run() or self._decoder
         if checked is not None and isinstance(found, LiveDecoder):
@@ -140,8 +140,13 @@ def _batch_of(cache: Any, live: LiveDecoder, lengths: list[int]) -> Batch:
     layers = {number: cache.layers[number] for number in live.places if number < count}
     is_whole = len(layers) == len(live.places)
     batch, *others = {getattr(each, "batch", None) for each in layers.values()} or [None]
-    is_ours = batch is not None and batch.store is store and is_whole and not others
-    if is_ours and [row.length for row in batch.rows] == lengths:
+    is_shared = is_whole and not others
+    if (
+        is_shared
+        and batch
+        and batch.store is store
+        and [row.length for row in batch.rows] == lengths
+    ):
         return batch
     columns = cache.get_seq_length()
     if not is_whole and (columns or cache.layer_class_to_replicate is None):

@@ -11,9 +11,9 @@ from torch.nn import functional
 from transformers.activations import ACT2FN
 
 from tecore.integrations.hf.dependencies import Dependencies, is_config
-from tecore.integrations.hf.snapshot import Snapshot, choices_of, shared_config
 from tecore.integrations.hf.store import DTYPES
 from tecore.integrations.hf.verdicts import alike
+from tecore.integrations.hf.watch import Watch, choices_of, shared_config
 
 _NOT_IN_THE_LOGITS = "forward", "padding_idx", "vocab_size", "generation_config", "name_or_path"
 # What a config means by each name, which anyone may rebind in ACT2FN.
@@ -27,7 +27,7 @@ _ACTIVATIONS = {
 }
 
 
-def why_not_as_described(model: nn.Module, snapshot: Snapshot) -> str | None:
+def why_not_as_described(model: nn.Module, watch: Watch) -> str | None:
     """It is compared with a new model of that config, which has no weights."""
     with torch.device("meta"):
         new = type(model)(copy.deepcopy(model.config))
@@ -38,7 +38,7 @@ def why_not_as_described(model: nn.Module, snapshot: Snapshot) -> str | None:
         if type(present.get(name)) is not type(described.get(name)):
             return f"{name} is not as its config describes it"
         _fill_buffers(new, described[name])
-        if attribute := _difference(present[name], described[name], snapshot):
+        if attribute := _difference(present[name], described[name], watch):
             return f"{name or 'the model'}.{attribute} is not as its config describes it"
     return None
 
@@ -70,12 +70,12 @@ def _fill_buffers(new: nn.Module, module: nn.Module) -> None:
             new._init_weights(module)
 
 
-def _difference(module: nn.Module, described: nn.Module, snapshot: Snapshot) -> str | None:
+def _difference(module: nn.Module, described: nn.Module, watch: Watch) -> str | None:
     """The name of an attribute or a buffer in which they differ."""
     for name, wanted in _computed_buffers(described).items():
         if not _is_rounding_of(module._buffers.get(name), wanted):
             return name
-    found, wanted = snapshot.attributes(module), snapshot.attributes(described)
+    found, wanted = watch.attributes(module), watch.attributes(described)
     for name in sorted({*found, *wanted}.difference(_NOT_IN_THE_LOGITS)):
         if _comparable(found.get(name)) != _comparable(wanted.get(name)):
             return name

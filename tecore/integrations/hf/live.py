@@ -15,8 +15,8 @@ from tecore.integrations.hf.batch import Place
 from tecore.integrations.hf.described import why_not_as_described
 from tecore.integrations.hf.direct import has_hooks
 from tecore.integrations.hf.fused import experts_of
-from tecore.integrations.hf.snapshot import Snapshot
 from tecore.integrations.hf.store import Store
+from tecore.integrations.hf.watch import Watch
 from tecore.integrations.hf.weight import PackedWeight, is_whole
 from tecore.models.checkpoints.declared import DeclaredCheckpoint
 from tecore.models.checkpoints.live import LiveCheckpoint
@@ -40,7 +40,7 @@ class LiveDecoder(NamedTuple):
     places: dict[int, Place]  # by the number of each layer that stores keys and values
 
 
-def why_no_decoder(model: nn.Module, snapshot: Snapshot) -> str | None:
+def why_no_decoder(model: nn.Module, watch: Watch) -> str | None:
     """None if the model computes what its config says, and that is what `Decoder` runs."""
     kind, config = type(model), model.config
     if not (kind.__name__.endswith("ForCausalLM") and kind.__module__.startswith("transformers.")):
@@ -57,7 +57,7 @@ def why_no_decoder(model: nn.Module, snapshot: Snapshot) -> str | None:
         return f"its attention is the function registered as {config._attn_implementation!r}"
     if not getattr(config, "is_causal", True):
         return "its attention is not causal"
-    return snapshot.why_not_published() or why_not_as_described(model, snapshot)
+    return watch.why_not_published() or why_not_as_described(model, watch)
 
 
 def _why_not_cacheable(trace: Trace) -> str | None:
@@ -71,10 +71,10 @@ def _why_not_cacheable(trace: Trace) -> str | None:
     return None
 
 
-def live_decoder(model: nn.Module, snapshot: Snapshot, kv_dtype: str) -> LiveDecoder | str:
+def live_decoder(model: nn.Module, watch: Watch, kv_dtype: str) -> LiveDecoder | str:
     """Or else the reason why there is none."""
     try:
-        if reason := why_no_decoder(model, snapshot):
+        if reason := why_no_decoder(model, watch):
             return reason
         trace = trace_model(LiveCheckpoint(model.config.to_dict(), _Parts(model)))
         _take_frequencies(model, trace)
@@ -135,7 +135,7 @@ class Assumptions:
         modules, parameters = list(model.modules()), dict(model.named_parameters())
         # A Decoder copies vectors and biases, and there is none if a matrix is not packed.
         copied = [x for name, x in parameters.items() if x.ndim == 1 or name.endswith("bias")]
-        self.snapshot = Snapshot(modules, copied)
+        self.watch = Watch(modules, copied)
         self._wants_more = any(getattr(model.config, name, False) for name in _OUTPUTS)
         self._inner = modules[1:]
         self._states = [vars(module) for module in modules]
@@ -145,7 +145,7 @@ class Assumptions:
         self._changes = Store.changes
 
     def is_stale(self) -> bool:
-        return self.snapshot.is_stale() or self._has_other_layers()
+        return self.watch.is_stale() or self._has_other_layers()
 
     def _has_other_layers(self) -> bool:
         if (changes := Store.changes) == self._changes:

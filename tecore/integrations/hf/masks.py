@@ -54,7 +54,7 @@ class Requests:
 
 # A row's first `blind` queries see no key. The next `rising` see one more each, up to `seen`,
 # and the others see `seen` too.
-Row = tuple[int, int, int]
+_Counts = tuple[int, int, int]
 
 
 @functools.lru_cache(maxsize=4)
@@ -98,7 +98,7 @@ def masked(allowed: np.ndarray) -> Requests | None:
     return _requests(kept, rows, queries, window)
 
 
-def _requests(kept: np.ndarray, rows: list[Row], queries: int, window: int | None) -> Requests:
+def _requests(kept: np.ndarray, rows: list[_Counts], queries: int, window: int | None) -> Requests:
     parts, blind_queries = [], list[int]()
     for row, (blind, rising, seen) in enumerate(rows):
         # Under a window, a request cannot have more queries than keys.

@@ -51,7 +51,7 @@ def without_descriptor(member: Any) -> Any:
 @functools.cache
 def _definitions(module_name: str) -> dict[str, list[CodeType]]:
     """What a module's file defines, by dotted name."""
-    loader = getattr(sys.modules.get(module_name), "__loader__", None)
+    loader: Any = getattr(sys.modules.get(module_name), "__loader__", None)
     code = loader.get_code(module_name) if hasattr(loader, "get_code") else None
     found = defaultdict(list)
     for name, each in nested_code(code) if code else ():

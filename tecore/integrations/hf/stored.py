@@ -31,7 +31,8 @@ class StoredWeights:
         if self._checkpoint is None or not isinstance(module, nn.Linear):
             return None
         try:
-            matrix = self._checkpoint.matrix(name, *module.weight.shape, module.bias is not None)
+            n, k = module.weight.shape
+            matrix = self._checkpoint.matrix(name, n, k, module.bias is not None)
             return _layer_of(matrix, module.weight)
         except ValueError:
             return None

@@ -24,10 +24,10 @@ from tecore.integrations.hf.owners import (
     owners_in,
     parameter_of,
 )
-from tecore.integrations.hf.snapshot import Snapshot
 from tecore.integrations.hf.store import DTYPES, Recipe, Store
 from tecore.integrations.hf.stored import StoredWeights
 from tecore.integrations.hf.verdicts import examine
+from tecore.integrations.hf.watch import Watch
 from tecore.integrations.hf.weight import PackedWeight, packed_parameter
 from tecore.integrations.report import Note, Report
 from tecore.integrations.traceable import describe
@@ -111,7 +111,7 @@ class Surgery:
             from tecore.integrations.hf import live
         except ImportError as error:
             return f"this version of transformers is not supported: {error}"
-        return live.why_no_decoder(self.model, Snapshot(list(self.model.modules())))
+        return live.why_no_decoder(self.model, Watch(list(self.model.modules())))
 
     def _install_step(self) -> str | None:
         from tecore.integrations.hf.decoding import DecoderForward

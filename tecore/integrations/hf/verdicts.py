@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from tecore.integrations.hf.overrides import STATE, Override, Transient
-from tecore.integrations.hf.snapshot import Snapshot
+from tecore.integrations.hf.watch import Watch
 
 T = TypeVar("T")
 Trial = Callable[[nn.Module], str | None]  # gives the name of the kernel that computes the module
@@ -26,18 +26,18 @@ class Verdict(NamedTuple):
 
 
 def remembered(module: nn.Module, judge: Callable[..., T], *args: Any, children: bool = True) -> T:
-    """`judge(module, snapshot, *args)`, which is called again only after something has changed."""
+    """`judge(module, watch, *args)`, which is called again only after something has changed."""
     state = vars(module).setdefault(STATE, Transient())
-    snapshot, result = state.get(judge, (None, None))
-    if snapshot is None or snapshot.is_stale():
-        snapshot = Snapshot(list(module.modules()) if children else [module])
-        result = judge(module, snapshot, *args)
-        state[judge] = snapshot, result
+    watch, result = state.get(judge, (None, None))
+    if watch is None or watch.is_stale():
+        watch = Watch(list(module.modules()) if children else [module])
+        result = judge(module, watch, *args)
+        state[judge] = watch, result
     return result
 
 
 def examine(module: nn.Module, trial: Trial) -> Verdict:
-    return _judge(module, Snapshot(list(module.modules())), trial)
+    return _judge(module, Watch(list(module.modules())), trial)
 
 
 def verdict(module: nn.Module, trial: Trial) -> Verdict:
@@ -45,11 +45,11 @@ def verdict(module: nn.Module, trial: Trial) -> Verdict:
     return remembered(module, _judge, trial)
 
 
-def _judge(module: nn.Module, snapshot: Snapshot, trial: Trial) -> Verdict:
-    if reason := snapshot.why_not_published():
+def _judge(module: nn.Module, watch: Watch, trial: Trial) -> Verdict:
+    if reason := watch.why_not_published():
         return Verdict(None, reason)
-    if snapshot.code.branching:
-        return Verdict(None, f"{snapshot.code.branching[0]} has a branch, which a trial may miss")
+    if watch.code.branching:
+        return Verdict(None, f"{watch.code.branching[0]} has a branch, which a trial may miss")
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             kernel = trial(module)

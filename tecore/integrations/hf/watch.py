@@ -1,4 +1,4 @@
-"""All that decides what some modules compute, recorded so that a change is cheap to notice."""
+"""Notices, cheaply, any change to what decides the results of some modules."""
 
 from __future__ import annotations
 
@@ -42,8 +42,8 @@ def _configs(modules: Iterable[nn.Module]) -> list[Any]:
     return list({id(each): each for each in shared}.values())
 
 
-class Snapshot:
-    """Of the modules' classes, code, attributes, parameters and configs, and of the values of
+class Watch:
+    """It watches the modules' classes, code, attributes, parameters and configs, and the values of
     their buffers and of `copied`. The first module is the one that is being called.
 
     A model's is checked before every step, when the weights have pushed it out of the CPU's caches.
