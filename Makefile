@@ -53,5 +53,5 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 # What the tests compare tecore with. transformers changes its cache interface between releases.
 # The tests import a small part of them, so compiling every module would waste a minute.
 $(VENV)/.installed-references: $(VENV)/.installed-dev
-	$(PIP) --no-compile torch==2.13.0 'transformers~=5.27.0' compressed-tensors
+	$(PIP) --no-compile torch==2.13.0 'transformers~=5.27.0' compressed-tensors accelerate
 	touch $@
