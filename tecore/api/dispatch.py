@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tecore.catalog.spec import FLOAT_DTYPES, Spec
-from tecore.compiler import export, jobs, link
+from tecore.compiler import jobs, link
 from tecore.compiler.request import Choice, Request
 from tecore.runtime import arrays, cache, tune_logs
 from tecore.runtime import manifest as manifests
@@ -163,6 +163,8 @@ def compiling(specs: Iterable[Spec], progress: bool = True) -> Iterator[None]:
     In the block, `kernel` waits only for its own, and raises any error of its compiling. Leaving
     the block waits for the rest, and an exception cancels them.
     """
+    from tecore.compiler import export
+
     target = active_target()
     held = {each.spec.compiled for library in _loaded for each in library._manifest.kernels}
     wanted = specs if jit_enabled() and not lacking(target) else ()
@@ -191,6 +193,8 @@ def _is_built(request: Request) -> bool:
 
 
 def _build(request: Request) -> bytes:
+    from tecore.compiler import export  # a process whose kernels are cached never needs it
+
     return cache.fetch(request.target, _file_name(request), lambda: export.build_library([request]))
 
 

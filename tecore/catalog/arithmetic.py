@@ -57,11 +57,11 @@ def sigmoid_gate(x: te.Tensor, gate: te.Tensor) -> te.Tensor:
     return te.compute(x.shape, lambda j: x[j] * te.sigmoid(gate[j]), "gated")
 
 
-def _exact(formula: Callable[..., Array]) -> Callable[..., Expected]:
+def _exact(formula: Callable[[Array, Array], Array]) -> Callable[..., Expected]:
     """For one float32 operation."""
 
-    def expected(x: Array, **others: Any) -> Expected:
-        value = formula(wide(x), **{name: wide(each) for name, each in others.items()})
+    def expected(x: Array, factor: Any = 1) -> Expected:
+        value = formula(wide(x), wide(factor))
         return rounded_once(value, F32_EPS * np.abs(value) + F32_TINY, x.dtype)
 
     return expected
@@ -84,7 +84,7 @@ OPS = [
     op_of(multiply, _exact(lambda x, factor: x * factor)),
     op_of(scale_row, _exact(lambda x, factor: x * factor[..., :1])),
     op_of(add_scaled, _expected_sum),
-    op_of(relu, _exact(lambda x: np.maximum(x, 0))),
+    op_of(relu, _exact(lambda x, _: np.maximum(x, 0))),
     op_of(sigmoid, lambda x: _expected_gate(1.0, x)),
     op_of(silu, lambda x: _expected_gate(x, x)),
     op_of(sigmoid_gate, _expected_gate),

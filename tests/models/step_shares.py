@@ -31,6 +31,7 @@ trim_imports()
 
 import tecore  # noqa: E402
 from tecore import ir  # noqa: E402
+from tecore.api import dispatch  # noqa: E402
 from tecore.compiler import lowering, pool  # noqa: E402
 from tecore.formats.kv import GROUP  # noqa: E402
 from tecore.formats.weights import weight_format  # noqa: E402
@@ -196,6 +197,7 @@ def instrument():
     driver._NEIGHBOURS = 0
     after(item.ItemSchedule, "open", lambda self, opened: setattr(self, "traced_rows", opened.rows))
     after(RowSchedule, "_sweep", lambda self, *_, **__: count(self.length * ELEMENT))
+    dispatch.compiling = lambda *_: contextlib.nullcontext()  # one kernel at a time, for its name
     pool.run = lambda module, name, *args: getattr(importlib.import_module(module), name)(*args)
 
 
