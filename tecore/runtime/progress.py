@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
-import os
 import sys
 import threading
+import weakref
 from typing import Any
 
 _FORMAT = "{desc}: {percentage:3.0f}%|{bar:24}| {n}/{total} {elapsed}{postfix}"
@@ -20,17 +20,22 @@ def say(line: str) -> None:
             print(line, file=sys.stderr, flush=True)
 
 
+class _NoLock(contextlib.nullcontext[None]):
+    def acquire(self, *_: object) -> bool:
+        return True
+
+    def release(self) -> None:
+        pass
+
+
 @functools.cache
 def _bar_class() -> Any:
-    """tqdm's, with a lock of its own: a forked child could inherit the shared one held."""
+    """tqdm's, without its lock, which stays held after a failed write, an interrupt or a fork."""
     from tqdm import tqdm
 
-    bar: Any = type("Bar", (tqdm,), {"monitor_interval": 0})
-    bar.set_lock(threading.RLock())
+    bar: Any = type("Bar", (tqdm,), {"monitor_interval": 0, "_instances": weakref.WeakSet()})
+    bar.set_lock(_NoLock())
     return bar
-
-
-os.register_at_fork(after_in_child=_bar_class.cache_clear)
 
 
 class Progress:
@@ -40,6 +45,7 @@ class Progress:
         self.label, self.total, self.done = label, total, 0
         self._enabled = enabled and total > 0 and sys.stderr and importlib.util.find_spec("tqdm")
         self._bar: Any = None
+        self._drawing = threading.Lock()
 
     def __enter__(self) -> Progress:
         if self._enabled:
@@ -55,13 +61,13 @@ class Progress:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self.advance("stopped" if error_type else "", 0)
         if self._bar is not None:
-            with contextlib.suppress(OSError):
+            with self._drawing, contextlib.suppress(OSError):
                 self._bar.close()
 
     def advance(self, note: str = "", steps: int = 1) -> None:
         """Count finished steps, from any thread. With `steps=0` only the note changes."""
         self.done += steps
         if self._bar is not None:
-            with contextlib.suppress(OSError):
+            with self._drawing, contextlib.suppress(OSError):
                 self._bar.set_postfix_str(" ".join(note.split()), refresh=False)
                 self._bar.update(steps)

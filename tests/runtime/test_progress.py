@@ -1,6 +1,7 @@
 import io
 import re
 import sys
+import threading
 
 import pytest
 
@@ -42,3 +43,17 @@ def test_silence(capsys, total, enabled):
     with Progress("Compiling", total, enabled=enabled) as bar:
         bar.advance()
     assert capsys.readouterr() == ("", "")
+
+
+def test_a_write_that_failed_holds_up_no_other_thread(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", io.StringIO())
+    monkeypatch.setattr(progress, "_LOG_INTERVAL", 0)
+    with Progress("compiling", 2) as bar:
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "stderr", Closed())
+            with Progress("loading", 1) as failing:
+                failing.advance()
+        other = threading.Thread(target=bar.advance, daemon=True)
+        other.start()
+        other.join(10)
+        assert not other.is_alive()
