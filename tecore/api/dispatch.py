@@ -193,7 +193,7 @@ def _is_built(request: Request) -> bool:
 
 
 def _build(request: Request) -> bytes:
-    from tecore.compiler import export  # a process whose kernels are cached never needs it
+    from tecore.compiler import export  # here, so that importing tecore stays quick
 
     return cache.fetch(request.target, _file_name(request), lambda: export.build_library([request]))
 

@@ -13,7 +13,7 @@ from tecore.api.program import Program
 from tecore.models.graph import Buffer, Node, Value, readers
 from tecore.models.nodes.rows import Copy, WantedRows
 from tecore.models.rotary import Rotary
-from tecore.models.states.protocol import Feed, Pool, State
+from tecore.models.states.protocol import Pool, State
 from tecore.runtime import arrays
 
 MAX_TOKENS = 512  # in one step, which bounds its buffers
@@ -118,8 +118,8 @@ class Step:
         return self.wanted_positions, self.wanted_starts
 
     def feed(self, pool: Pool) -> Any:
-        feed: Feed = self.feeds[pool]
-        return feed
+        """The pool's own kind of `Feed`."""
+        return self.feeds[pool]
 
     def angles(self, rotary: Rotary) -> np.ndarray:
         if rotary not in self._angles:
