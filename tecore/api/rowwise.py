@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 from tecore.api import dispatch
-from tecore.catalog.definition import Definition, Stored, arguments_of, find_built_in
+from tecore.catalog.definition import Definition, Reads, Stored, arguments_of, find_built_in
 from tecore.catalog.graph import Graph
 from tecore.catalog.tracing import DefinitionError, trace
 from tecore.compiler.request import CompileError
@@ -27,6 +27,9 @@ class _Traced(Definition):
         super().__init__(name, arguments_of(function, name))
         self._function, self._graphs = function, Traces(function, self._trace)
         self.version = self._graphs.version  # type: ignore[method-assign]  # every call asks
+
+    def reads(self, version: object) -> Reads | None:
+        return self._graphs.reads(version)
 
     def graph(self, absent: Sequence[str] = ()) -> Graph:
         return self._graphs.get(tuple(absent))

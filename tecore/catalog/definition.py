@@ -21,6 +21,8 @@ MAX_OPTIONAL = 4  # a library holds a kernel for each choice of them
 _SHORT = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "": "none"}
 _LONG = {short: dtype for dtype, short in _SHORT.items()}
 
+Reads = Sequence[tuple[Callable[[], Any], Any]]  # functions, each with what it once returned
+
 
 def argument_of(parameter: inspect.Parameter, name: str) -> Argument:
     """A parameter of the function `name`, as an array or a number."""
@@ -71,6 +73,10 @@ class Definition(ABC):
     def version(self) -> object:
         """A key for the graphs as they are now. No other definition shares it."""
         return self
+
+    def reads(self, version: object) -> Reads | None:
+        """`version` holds while each reader returns the same object. None if that cannot tell."""
+        return ()
 
     def spec(self, dtype: str, dtypes: Sequence[str] = ()) -> Spec:
         """A kernel of its own. `dtypes` are those of `arrays`, with "" for one that is absent."""

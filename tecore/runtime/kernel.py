@@ -7,6 +7,7 @@ arguments. Python runs only when a call is refused: to mend it with a copy, or t
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 import operator
 import re
@@ -85,6 +86,11 @@ class Kernel:
                 self, self._builtin, lambda *values: self._recover(values, names)
             )
         return self._callers[key]
+
+    @functools.cached_property
+    def attempt(self) -> Callable[..., str | None]:
+        """The kernel as a function that mends nothing. It returns a string if it did not run."""
+        return recording.refused_while_recording(self._builtin(None))
 
     def _builtin(self, recover: Callable[..., None] | None) -> Callable[..., Any]:
         kinds = [_kind(parameter) for parameter in self.record.parameters]

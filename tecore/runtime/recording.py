@@ -53,7 +53,11 @@ def recordable(kernel: Any, make: Callable[[Function], Any], recover: Function) 
     def divert(*values: Any) -> Any:
         return None if noted(kernel, builtin, values) else recover(*values)
 
-    builtin = make(divert)
+    builtin = refused_while_recording(make(divert))
+    return builtin
+
+
+def refused_while_recording(builtin: Any) -> Function:
     binding = builtin.__self__
     with _lock:
         _counts.append((binding, int(binding[Binding.COUNT])))

@@ -2,22 +2,87 @@
 
 from __future__ import annotations
 
+import functools
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tecore.catalog.definition import ALONE, Definition, Outline, parameter_name
+from tecore.catalog.graph import Argument
 from tecore.catalog.spec import Spec
-from tecore.runtime import arrays, labels
+from tecore.runtime import arrays, labels, torch_tensors
 from tecore.runtime.arrays import Array
 from tecore.runtime.kernel import Kernel
+from tecore.runtime.vectorcall import with_vectorcall
 
 _MISSING: Any = object()
 
+# Two functions with an op's parameters. A call runs `quick`: most calls are like the one before,
+# so it tries that one's kernel, which checks its arguments and writes nothing if it refuses them.
+_ENTRIES = """
+def quick({values}, *, out=None):
+    try:
+        reads, attempt, kind, new_result = memo[label]
+        for read, value in reads:
+            if read() is not value:
+                raise LookupError
+    except Exception:  # there is no such kernel, or what the definition read has changed or gone
+        pass
+    else:
+        if out is not None:
+            if attempt(out, {values}) is None:
+                return out
+        elif type(value0) is kind and attempt(result := new_result(value0), {values}) is None:
+            return result
+    return call(({values},), out)
 
-class RowwiseOp:
+def traceable({values}, *, out=None):
+    return (call_traced if is_compiling() else call)(({values},), out)
+"""
+
+
+class _Plan(NamedTuple):
+    """How an op serves arguments of certain dtypes."""
+
+    kernel: Kernel
+    run: Callable[..., None]
+    outline: Outline
+    passed: list[int]  # the places of the values that the kernel takes, unless it takes them all
+
+
+def _entries(definition: Definition) -> dict[str, Any]:
+    """The scope of `_ENTRIES`. Binding *args in Python would take as long as a row's norm."""
+    arguments = definition.arguments
+    scope: dict[str, Any] = {"is_compiling": _is_compiling}
+    exec(_ENTRIES.format(values=", ".join(f"value{n}" for n in range(len(arguments)))), scope)
+    for entry in scope["quick"], scope["traceable"]:
+        # The user's names stay out of the source, where they could hide its own.
+        out, *others = entry.__code__.co_varnames[len(arguments) :]
+        names = *(each.name for each in arguments), out, *(f".{each}" for each in others)
+        entry.__code__ = entry.__code__.replace(co_varnames=names)
+        entry.__defaults__ = tuple(_default(each) for each in arguments)
+        entry.__name__ = entry.__qualname__ = definition.name
+    return scope
+
+
+def _default(argument: Argument) -> Any:
+    return argument.default if argument.optional else _MISSING
+
+
+@with_vectorcall
+class RowwiseOp(functools.partial[Any]):
     """Call it with the definition's arguments, and `out` if the results have a place already."""
+
+    func: Any = None  # hides `partial`'s own, since torch.compile traces this in place of a call
+
+    def __new__(cls, definition: Definition, *_: Any) -> RowwiseOp:
+        scope = _entries(definition)
+        op = super().__new__(cls, scope["quick"])
+        op.func = scope["traceable"]
+        return op
 
     def __init__(
         self, definition: Definition, find: Callable[[Spec], Kernel], memo: dict[Any, Any]
@@ -27,10 +92,16 @@ class RowwiseOp:
         self.__name__ = definition.name
         self._label = labels.new_label(self, definition.name)
         self._names = [each.name for each in definition.arguments]
-        self._defaults = [
-            each.default if each.optional else _MISSING for each in definition.arguments
-        ]
+        self._defaults = list(map(_default, definition.arguments))
         self._arrays = [n for n, each in enumerate(definition.arguments) if each.is_array]
+        self._call_traced = functools.partial(_call_traced, self._label, definition.arguments)
+        self.func.__globals__.update(
+            call=self._call, call_traced=self._call_traced, memo=memo, label=self._label
+        )
+
+    def __get__(self, instance: Any, owner: Any = None) -> RowwiseOp:
+        """As an attribute of a class it is no method, which `partial` is from Python 3.14."""
+        return self
 
     def __repr__(self) -> str:
         return f"<tecore.rowwise {self.__name__}({', '.join(self._names)})>"
@@ -41,19 +112,19 @@ class RowwiseOp:
         restore = pkgutil.resolve_name("tecore.api.rowwise:restored")
         return restore, (self.__name__, [text for text in texts if text])
 
-    def __call__(self, /, *given: Any, out: Any = None, **named: Any) -> Any:
-        values = self._bind(given, named) if named or len(given) != len(self._names) else given
-        if (torch := sys.modules.get("torch")) is not None and torch.compiler.is_compiling():
-            from tecore.runtime import rowwise_torch
-
-            return rowwise_torch.call(self, values, out)
-        key: Any = self._definition.version()
+    def _call(self, values: Sequence[Any], out: Any) -> Any:
+        self._require_all(values)
+        if _is_compiling():
+            return self._call_traced(values, out)
+        key = version = self._definition.version()
         for n in self._arrays:
             key = key, getattr(values[n], "dtype", values[n] is None)
         x = values[0]
         if (plan := self._memo.get(key)) is None and hasattr(x, "__tecore_apply__"):
             return x.__tecore_apply__(self, values)  # a symbolic value, in a family's function
-        run, outline, passed = plan or self._plan(key, values)
+        plan = plan or self._plan(key, values)
+        self._remember(plan, version, x)
+        _, run, outline, passed = plan
         if passed:
             values = [values[n] for n in passed]
         if outline.is_tuple:
@@ -67,9 +138,18 @@ class RowwiseOp:
         if out is not None:
             run(out, *values)
             return out
-        (result,) = _new_results(outline, x, self._names[0])
+        result = _new_result(outline, self._names[0], x)
         run(result, *values)
         return arrays.same_kind(x, result)
+
+    def _remember(self, plan: _Plan, version: object, x: Array) -> None:
+        """Give `quick` this call's kernel, if that takes all the values and writes one array."""
+        if plan.passed or plan.outline.is_tuple:
+            return
+        is_plain = type(x) is np.ndarray or torch_tensors.is_torch(x)
+        if is_plain and (reads := self._definition.reads(version)) is not None:
+            new_result = functools.partial(_new_result, plan.outline, self._names[0])
+            self._memo[self._label] = reads, plan.kernel.attempt, type(x), new_result
 
     @property
     def elementwise(self) -> bool:
@@ -114,18 +194,19 @@ class RowwiseOp:
 
     def _bind(self, given: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         count, names = len(given), self._names
-        if count > len(names):
-            raise TypeError(f"{self!r} got {count} positional arguments")
         values = [*given, *self._defaults[count:]]
         for name, value in named.items():
             if name not in names[count:]:
                 fault = "got two values for" if name in names else "has no argument"
                 raise TypeError(f"{self.__name__} {fault} {name!r}")
             values[names.index(name)] = value
-        for n in range(count, len(names)):
-            if values[n] is _MISSING:
-                raise TypeError(f"{self.__name__} needs the argument {names[n]!r}")
+        self._require_all(values)
         return values
+
+    def _require_all(self, values: Sequence[Any]) -> None:
+        for name, value in zip(self._names, values, strict=True):
+            if value is _MISSING:
+                raise TypeError(f"{self.__name__} needs the argument {name!r}")
 
     def _dtypes(self, values: Sequence[Any], which: Sequence[int]) -> tuple[str, ...]:
         names = self._names
@@ -143,8 +224,7 @@ class RowwiseOp:
     def _passed(self, absent: Sequence[str]) -> list[int]:
         return [n for n, name in enumerate(self._names) if name not in absent]
 
-    def _plan(self, key: Any, values: Sequence[Any]) -> tuple[Any, Outline, list[int]]:
-        """The kernel, and the places of the values that it takes unless it takes them all."""
+    def _plan(self, key: Any, values: Sequence[Any]) -> _Plan:
         dtypes = self._dtypes(values, self._arrays)
         exact = self._definition.version(), dtypes
         if (found := self._memo.get(exact)) is None:
@@ -152,15 +232,28 @@ class RowwiseOp:
             kernel = self._find(self._definition.spec(dtypes[0], dtypes[1:]))
             run = kernel.caller(input=self._names[0], **self.names(ALONE))
             passed = self._passed(absent) if absent else []
-            found = self._memo[exact] = run, self._definition.outline(absent), passed
+            found = self._memo[exact] = _Plan(kernel, run, self._definition.outline(absent), passed)
         if all(values[n] is None or hasattr(values[n], "dtype") for n in self._arrays):
             self._memo[key] = found
         return found
 
 
+def _is_compiling() -> bool:
+    return (torch := sys.modules.get("torch")) is not None and torch.compiler.is_compiling()
+
+
+def _call_traced(label: str, arguments: Sequence[Argument], values: Sequence[Any], out: Any) -> Any:
+    """torch.compile takes an op for a plain `partial`, so it is given the op's parts."""
+    from tecore.runtime import rowwise_torch
+
+    return rowwise_torch.call(label, arguments, values, out)
+
+
+def _new_result(outline: Outline, name: str, x: Array) -> Array:
+    return arrays.empty_like(x, name) if outline.ratio == 1 else _new_results(outline, x, name)[0]
+
+
 def _new_results(outline: Outline, x: Array, name: str) -> list[Array]:
-    if outline.ratio == 1:
-        return [arrays.empty_like(x, name)]
     *rows, hidden = arrays.shape_of(x, name)
     return [
         arrays.empty(x, rows, "float32") if length is None else arrays.empty(x, (*rows, length))

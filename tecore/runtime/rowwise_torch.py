@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tecore.catalog.graph import Argument
 from tecore.runtime import labels
 
 Tensors = list[torch.Tensor]
@@ -79,16 +80,16 @@ def _register(label: str, absent: tuple[str, ...]) -> tuple[str, bool]:
     return key, outline.is_tuple
 
 
-def call(op: RowwiseOp, values: Sequence[Any], out: Any) -> Any:
+def call(label: str, arguments: Sequence[Argument], values: Sequence[Any], out: Any) -> Any:
     arrays, numbers, absent = [], [], []
-    for position, value in enumerate(values):
-        if position not in op._arrays:
+    for argument, value in zip(arguments, values, strict=True):
+        if not argument.is_array:
             numbers.append(value)
-        elif value is None and op._defaults[position] is None:
-            absent.append(op._names[position])
+        elif value is None and argument.optional:
+            absent.append(argument.name)
         else:
             arrays.append(value)
-    key, is_tuple = _register(op._label, tuple(absent))
+    key, is_tuple = _register(label, tuple(absent))
     results = torch.ops.tecore_rowwise.run(key, arrays, numbers)
     if out is None:
         return tuple(results) if is_tuple else results[0]

@@ -19,6 +19,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from tecore.catalog.definition import Reads
+
 Trace = TypeVar("Trace")
 _Reader = Callable[[], Any]
 _Step = Callable[[Any], Any]  # from an object to its attribute or item
@@ -52,20 +54,25 @@ class Traces(Generic[Trace]):
         self._function, self._trace = function, trace
         self._versions: dict[str, object] = {}
         # One attribute, so that another thread sees the three of one moment.
-        self._state: tuple[_Reads | None, dict[Hashable, Trace], object] = None, {}, object()
+        self._state: tuple[_Snapshot | None, dict[Hashable, Trace], object] = None, {}, object()
 
     def version(self) -> object:
         """A key for the traces as they are now. No other function shares it."""
-        reads, traces, version = self._state
-        if reads is not None and reads.are_current():
+        snapshot, traces, version = self._state
+        if snapshot is not None and snapshot.are_current():
             return version
-        if reads is None or reads.complete:
-            reads = _Reads(self._function)
-        self._state = reads, {}, object()  # in case tracing raises
+        if snapshot is None or snapshot.complete:
+            snapshot = _Snapshot(self._function)
+        self._state = snapshot, {}, object()  # in case tracing raises
         traces = {form: self._trace(form) for form in list(traces)}
         version = self._versions.setdefault(repr(traces), object()) if traces else object()
-        self._state = reads, traces, version
+        self._state = snapshot, traces, version
         return version
+
+    def reads(self, version: object) -> Reads | None:
+        """`version` holds while each reader returns the same object. None if that cannot tell."""
+        snapshot, _, present = self._state
+        return snapshot.values if snapshot and snapshot.by_identity and present is version else None
 
     def get(self, form: Hashable = None) -> Trace:
         self.version()
@@ -79,21 +86,24 @@ class _UnwatchableError(Exception):
     """The function may read something that cannot be compared."""
 
 
-class _Reads:
+class _Snapshot:
     """The values that a function can read, as they were when this was made."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._values: list[tuple[_Reader, Any]] = []
+        self.values: list[tuple[_Reader, Any]] = []
         self._visited: dict[Hashable, Any] = {}  # holds them, so that no id is used again
         try:
             self._watch_whole(function)
             self.complete = True
         except (_UnwatchableError, RecursionError):
             self.complete = False
+        self.by_identity = self.complete and all(
+            _attempt(read) is value for read, value in self.values
+        )
 
     def are_current(self) -> bool:
         try:
-            for read, value in self._values:
+            for read, value in self.values:
                 if (now := read()) is not value and not _same(now, value):
                     return False
         except Exception:  # such as an attribute that was deleted
@@ -102,11 +112,11 @@ class _Reads:
 
     def _watch(self, read: _Reader) -> Any:
         """Returns the present value."""
-        if len(self._values) + len(self._visited) > _MAX_VALUES:
+        if len(self.values) + len(self._visited) > _MAX_VALUES:
             raise _UnwatchableError
         if (value := _attempt(read)) is _ABSENT:
             read = partial(_attempt, read)
-        self._values.append((read, value))
+        self.values.append((read, value))
         return value
 
     def _watch_path(self, value: Any, steps: Iterable[_Step]) -> None:

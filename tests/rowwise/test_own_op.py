@@ -107,9 +107,9 @@ def test_nan_reaches_an_extreme_and_stays_in_its_row(rng):
     ("call", "error", "message"),
     [
         (lambda x: softmax(), TypeError, "needs the argument 'x'"),
-        (lambda x: softmax(x, gain=2), TypeError, "no argument 'gain'"),
-        (lambda x: softmax(x, None, mask=x), TypeError, "two values for 'mask'"),
-        (lambda x: softmax(x, None, 1, 2), TypeError, "got 4 positional"),
+        (lambda x: softmax(x, gain=2), TypeError, "softmax.* argument 'gain'"),
+        (lambda x: softmax(x, None, mask=x), TypeError, "multiple values for argument 'mask'"),
+        (lambda x: softmax(x, None, 1, 2), TypeError, "3 positional arguments but 4"),
         (lambda x: softmax(x, scale="2"), TypeError, "scale is '2'; wanted a number"),
         (lambda x: softmax(x.astype(float)), TypeError, "x has dtype float64"),
         (lambda x: softmax([1.0]), TypeError, "x is of type list"),

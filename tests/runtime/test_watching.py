@@ -7,6 +7,7 @@ import pytest
 from tvm import te
 
 import tecore
+from tecore.api.program import Program
 from tecore.runtime.watching import Traces
 
 PRELUDE = """
@@ -95,7 +96,10 @@ def test_a_change_is_noticed(expression, change):
     traces, scope, _ = traced(expression)
     before, version = repr(traces.get()), traces.version()
     assert traces.version() is version
+    reads = traces.reads(version)
+    assert all(read() is value for read, value in reads or ())
     exec(change, scope)
+    assert reads is None or any(read() is not value for read, value in reads)
     assert traces.version() is not version
     assert repr(traces.get()) == repr(scope["function"]()) != before
 
@@ -126,3 +130,21 @@ def test_an_op_and_an_epilogue_follow_an_attribute():
     layer = tecore.Linear(np.eye(3, dtype=np.float32), backend="te", epilogue=op)
     for config.cap in 2.0, 50.0, 2.0:
         assert op(x).tolist() == layer(x).tolist() == np.minimum(x, config.cap).tolist()
+
+
+def test_repeated_calls_follow_the_values_the_dtype_and_a_program():
+    config, x = types.SimpleNamespace(cap=2.0), np.float32([[1, 10, 100]])
+    op = tecore.rowwise(lambda kind: te.compute(kind.shape, lambda j: te.min(kind[j], config.cap)))
+    for config.cap, dtype in (2.0, "f4"), (50.0, "f4"), (50.0, "f2"), (2.0, "f4"):
+        given, wanted = x.astype(dtype), np.minimum(x, config.cap).tolist()
+        for _ in range(3):
+            assert op(given).dtype == dtype
+            assert op(kind=given, out=np.zeros_like(given)).tolist() == wanted
+    assert op(np.repeat(x, 2)[::2]).tolist() == wanted[0]
+    with pytest.raises(TypeError, match="needs the argument 'kind'"):
+        op()
+    program, out = Program(), np.zeros_like(x)
+    program.add(op, x, out=out)
+    assert not out.any()
+    program.run()
+    assert out.tolist() == wanted
