@@ -235,7 +235,8 @@ class Decoder:
         step = self._steps.get(hidden)
         if step is None or not step.serves(length):
             least = step.length if step else _FIRST_LENGTH
-            self._steps = {}  # which lets go of the caches from before they grew
+            # The others hold the caches from before they grew.
+            self._steps = {key: each for key, each in self._steps.items() if each.serves(length)}
             step = self._new_step(max(least, 1 << (length - 1).bit_length()), hidden)
             self._steps[hidden] = step
         return step

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -19,14 +20,15 @@ _COMMUTATIVE = "add_residual", "multiply"
 _NORM_KEYWORDS = {"q": "query_norm", "k": "key_norm", "v": "value_norm"}
 
 
-def fuse(nodes: Sequence[Node], result: Value) -> list[Node]:
+def fuse(nodes: Sequence[Node], result: Value, head: Node | None) -> list[Node]:
     """Nodes that compute the same `result`. The last one writes it, as a whole buffer.
 
-    The given nodes are used up.
+    The given nodes are used up. `head` stays a product of its own.
     """
     last = Copy.of([result])
     fused = needed([*nodes, last], [last.result])
-    for rewrite in _merge_neighbours, _join_products, _fuse_prologues, _fuse_epilogues:
+    join_products = partial(_join_products, apart=head)
+    for rewrite in _merge_neighbours, join_products, _fuse_prologues, _fuse_epilogues:
         fused = needed(rewrite(fused), [last.result])
     (result,) = last.inputs.values()
     return fused[:-1] if result == fused[-2].result else fused
@@ -148,13 +150,13 @@ def _take_norms(
             values[name] = norm.inputs["x"]
 
 
-def _join_products(nodes: Sequence[Node]) -> list[Node]:
+def _join_products(nodes: Sequence[Node], apart: Node | None) -> list[Node]:
     """Products of one input become one, in an order that makes copies of their results needless."""
     copied = [x.buffer for node in nodes if isinstance(node, Copy) for x in node.inputs.values()]
     rank = {buffer: nth for nth, buffer in enumerate(dict.fromkeys(copied))}
     groups: dict[Value, list[Product]] = {}
     for node in nodes:
-        if isinstance(node, Product):
+        if isinstance(node, Product) and node is not apart:
             groups.setdefault(node.inputs["x"], []).append(node)
     places: dict[Buffer, Value] = {}
     for group in (each for each in groups.values() if len(each) > 1):

@@ -77,6 +77,11 @@ class Node(ABC):
         return self.outputs[0].whole
 
     @property
+    def depends_on(self) -> list[Buffer]:
+        """The outputs of the nodes that must have run before it."""
+        return [each.buffer for each in self.inputs.values()]
+
+    @property
     def weights(self) -> Sequence[Any]:
         """The `Projection`s and `Mixture`s that must be packed before it is recorded."""
         return ()
@@ -106,7 +111,7 @@ def needed(nodes: Sequence[Node], results: Iterable[Value]) -> list[Node]:
     live, kept = {each.buffer for each in results}, []
     for node in reversed(nodes):
         if not live.isdisjoint(node.outputs):
-            live.update(each.buffer for each in node.inputs.values())
+            live.update(node.depends_on)
             kept.append(node)
     return kept[::-1]
 

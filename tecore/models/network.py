@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tecore.catalog.spec import Spec
@@ -20,16 +20,17 @@ class Network:
 
     def __init__(self, trace: Trace) -> None:
         self.config = trace.config
-        rotations = (each for each in trace.nodes if isinstance(each, Rotation))
         #: The length past which LongRoPE changes every angle, or 0.
-        self.long_after = max((each.rotary.long_after for each in rotations), default=0)
-        self.nodes = fuse(trace.nodes, trace.result)
+        self.long_after = _long_after(trace.nodes)
+        self.nodes = fuse(trace.nodes, trace.result, trace.head)
         self.head = trace.head if trace.head in self.nodes else None
         #: The nodes that end in the final hidden states instead of the logits.
         self.hidden_nodes: list[Node] = self.nodes
         if isinstance(self.head, Product):
             last = self.head.prologue_alone()
-            self.hidden_nodes = needed([*self.nodes, last], [last.result])
+            # Every step must fill every cache and state, since a later one may ask for logits.
+            storing = [node.result for node in self.nodes if not node.is_row_local]
+            self.hidden_nodes = needed([*self.nodes, last], [*storing, last.result])
         self.weights = list(dict.fromkeys(each for node in self.nodes for each in node.weights))
 
     @property
@@ -53,3 +54,13 @@ class Network:
             for each in sorted(self.weights, key=lambda each: -each.size):
                 each.pack(any_order)
                 bar.advance()
+
+
+def _long_after(nodes: Sequence[Node]) -> int:
+    """A step has one switch, which it passes to the kernels within each position."""
+    lengths = {node.rotary.long_after for node in nodes if isinstance(node, Rotation)} - {0}
+    if len(lengths) > 1:
+        raise ValueError(f"Decoder does not handle longrope after each of {sorted(lengths)} tokens")
+    if lengths and any(isinstance(node, Embedding) and node.by_position for node in nodes):
+        raise ValueError("Decoder does not handle longrope beside `embed_positions`")
+    return max(lengths, default=0)

@@ -39,6 +39,13 @@ def finite_number(value: Any, name: str) -> float:
     return float(value)
 
 
+def own_floats(given: Any, name: str = "", length: int | None = None) -> np.ndarray:
+    """A float32 copy, since a family may go on to change its array. `length` makes it a vector."""
+    if length is not None and np.shape(given) != (length,):
+        raise ValueError(f"{name} has shape {np.shape(given)}; wanted ({length},)")
+    return np.array(given, np.float32, order="C", ndmin=1)
+
+
 def shape_of(given: int | Sequence[int], name: str) -> Shape:
     sizes = tuple(given) if isinstance(given, tuple | list) else (given,)
     if len(sizes) not in (1, 2):
@@ -166,8 +173,9 @@ class Symbol:
             elif isinstance(value, Symbol):
                 node.inputs[name], arrays[name] = value.value, value.shape
             elif value is not None or not argument.optional:
-                node.constants[name] = np.ascontiguousarray(value, np.float32)
-                arrays[name] = node.constants[name].shape
+                constant = own_floats(value)
+                arrays[name] = constant.shape
+                node.constants[name] = constant.ravel() if self.heads == 1 else constant
         outline, hidden = op._definition.outline(node.absent), self.shape[-1]
         for name, shape in arrays.items():
             same_rows = shape[:-1] == self.shape[:-1] or (name in node.constants and not shape[1:])

@@ -170,3 +170,34 @@ def test_what_a_family_leaves_out_is_refused(odd_model):
     (folder / "config.json").write_text(json.dumps(CONFIG | {"logit_scale": 0.5}))
     with pytest.raises(ValueError, match=r"logit_scale = 0\.5"):
         read_model(folder)
+
+
+def _late_positions(model, x):
+    for scale in 1, 2:
+        x = x * model.positions(lambda at: at * scale)  # noqa: B023 - which is the mistake
+    return x
+
+
+def _longrope(model, x, after=8):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": after}
+    rope |= {"short_factor": [1] * 4, "long_factor": [2] * 4}
+    return model.rotary(x.reshape(5, 8), rope=rope)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (_late_positions, "`positions` reads has changed"),
+        (lambda m, x: x * m.positions(np.sum), "a number for each position"),
+        (lambda m, x: _longrope(m, _longrope(m, x), 16), r"longrope after each of \[8, 16\]"),
+        (lambda m, x: _longrope(m, x + m.embed_positions("embed", 50)), "embed_positions"),
+    ],
+)
+def test_positions_that_a_step_would_get_wrong_are_refused(odd_model, body, message):
+    @tecore.family("mine")
+    def mine(model):
+        model.ignore("layers")
+        return model.head("head", body(model, model.embed("embed")))
+
+    with pytest.raises(ValueError, match=message):
+        tecore.Decoder(odd_model[0], progress=False)

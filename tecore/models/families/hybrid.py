@@ -84,7 +84,7 @@ class Mamba2(NamedTuple):
         weights = mixer.decay_rates(heads), mixer.weight("dt_bias", heads), mixer.weight("D", heads)
         low, high = _step_limits(mixer.config)
         h = mixer.mamba2_scan(*rows, *weights, gate=gate, min_step=low, max_step=high)
-        h = h.reshape(groups, -1) if groups > 1 else h.reshape(-1)
+        h = h.reshape(groups, -1)
         stored = h.shape if mixer.has("A") else (inner,)  # GGUF has a row for each group
         norm = mixer.weight("norm.weight", *stored).reshape(h.shape)
         return mixer.linear(

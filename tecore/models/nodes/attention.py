@@ -13,7 +13,7 @@ from tecore.api.kv_cache import KVCache
 from tecore.api.rowwise import builtin
 from tecore.api.vllm.rows import rotary_embedding
 from tecore.catalog.spec import Spec
-from tecore.models.graph import Node, Options
+from tecore.models.graph import Buffer, Node, Options
 from tecore.models.nodes.rows import record_copy
 from tecore.models.rotary import Rotary
 from tecore.models.states.pages import BLOCK, FIRST_BLOCKS, PagedPool
@@ -72,6 +72,11 @@ class Attention(Node):
     def is_row_local(self) -> bool:  # type: ignore[override]
         """A layer that stores nothing need not see the tokens whose results are unwanted."""
         return self.source is not None
+
+    @property
+    def depends_on(self) -> list[Buffer]:
+        """Its source fills the cache, even if nothing reads that node's own result."""
+        return [*super().depends_on, *(self.source.outputs if self.source else ())]
 
     @property
     def latent(self) -> bool:

@@ -44,8 +44,8 @@ class Product(Node):
 
     def can_take(self, op: Rowwise) -> bool:
         """Whether the op sees whole rows, and its arguments' names are free."""
-        taken = {"x"}.union(*(each.operands for each in self.fused.values()))
-        return op.heads == 1 and taken.isdisjoint(op.operands)
+        taken = {"x"}.union(*(each.parameters for each in self.fused.values()))
+        return op.heads == 1 and taken.isdisjoint(op.parameters)
 
     def take_prologue(self, op: Rowwise) -> None:
         self.prologue = op

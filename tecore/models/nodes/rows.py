@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -47,9 +47,9 @@ class Rowwise(Node):
         return self.op._names[0]
 
     @property
-    def operands(self) -> set[str]:
-        """The names of its arguments after the first."""
-        return {*self.inputs, *self.constants} - {self.first}
+    def parameters(self) -> Sequence[str]:
+        """The names of its op's arguments after the first, given or not."""
+        return self.op._names[1:]
 
     @property
     def reusable(self) -> str:
@@ -57,7 +57,8 @@ class Rowwise(Node):
 
     @property
     def _dtypes(self) -> list[str]:
-        return ["float32" * (name in self.operands) for name in self.op._definition.arrays]
+        given = {*self.inputs, *self.constants} - {self.first}
+        return ["float32" * (name in given) for name in self.op._definition.arrays]
 
     @property
     def absent(self) -> list[str]:
@@ -128,9 +129,14 @@ class WantedRows(Node):
 
 @dataclass(eq=False)
 class Positions(Node):
-    """Each token's position in its sequence, or what `function` makes of it, as a float."""
+    """Each token's position in its sequence, or what `function` makes of it, as a float.
 
-    function: Callable[[np.ndarray], np.ndarray] | None = None
+    The function is called again for each longer table. `probe` has what it first gave for `probed`.
+    """
+
+    function: Callable[[np.ndarray], np.ndarray]
+    probed: np.ndarray
+    probe: np.ndarray
 
     is_row_local: ClassVar[bool] = False
 
@@ -138,7 +144,20 @@ class Positions(Node):
         return layer_specs("float32", "float32", 1, 1, rows=True)[1:]
 
     def record(self, step: Step) -> None:
-        numbers = np.arange(step.length, dtype=np.float64)
-        numbers = numbers if self.function is None else self.function(numbers)
-        table = Linear(np.asarray(numbers, np.float32).repeat(step.variants)[:, None], backend="te")
+        if position_values(self.function, self.probed).tobytes() != self.probe.tobytes():
+            raise ValueError(
+                "a variable that the function of `positions` reads has changed since that call; "
+                "bind it, as in `lambda at, scale=scale: at * scale`"
+            )
+        numbers = position_values(self.function, np.arange(step.length))
+        table = Linear(numbers.repeat(step.variants)[:, None], backend="te")
         step.program.add(table.rows, step.positions, out=step.rows(self.result))
+
+
+def position_values(function: Callable[[np.ndarray], np.ndarray], at: np.ndarray) -> np.ndarray:
+    numbers = np.asarray(function(at.astype(np.float64)), np.float32)
+    if numbers.shape != at.shape:
+        raise ValueError(
+            f"the function gives the shape {numbers.shape}; wanted a number for each position"
+        )
+    return numbers

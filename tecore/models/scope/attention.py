@@ -19,7 +19,7 @@ from tecore.models.nodes.attention import Attention, Rotation
 from tecore.models.nodes.heads import HeadProduct, HeadProjection, each_transposed
 from tecore.models.rotary import Rotary, read_rotary
 from tecore.models.scope.base import ModuleCalls
-from tecore.models.symbols import Symbol, finite_number, symbolic, whole_number
+from tecore.models.symbols import Symbol, finite_number, own_floats, symbolic, whole_number
 
 Rope = Fields | Mapping[str, Any] | None
 
@@ -92,9 +92,7 @@ class AttentionCalls(ModuleCalls):
             settings |= _scoring(score, arguments)
         for name, each in {"sinks": sinks, "alibi_slopes": alibi_slopes}.items():
             if each is not None:
-                settings[name] = np.ascontiguousarray(each, np.float32)
-                if settings[name].shape != (heads,):
-                    raise ValueError(f"{name} has shape {np.shape(each)}; wanted ({heads},)")
+                settings[name] = own_floats(each, name, heads)
         window = None if window is None else whole_number(window, "window", MAX_LENGTH)
         stored = "cache", k.value, v.value, k.shape, window
         source = self._trace.memo.get(stored)
@@ -123,7 +121,7 @@ class AttentionCalls(ModuleCalls):
         turned as by `rotary`, and so is the end of each head of q.
         """
         (heads, size), width = _in_heads(q, "q").shape, symbolic(latent, "latent").value.width
-        norm = np.ascontiguousarray(norm, np.float32)
+        norm = own_floats(norm)
         rank, turned = norm.size, width - norm.size
         if norm.ndim != 1 or not 0 < turned < size:
             raise ValueError(

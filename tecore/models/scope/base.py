@@ -13,7 +13,7 @@ from tecore.models.config import Config
 from tecore.models.graph import Buffer, Node
 from tecore.models.matrices import Matrix
 from tecore.models.nodes.products import Embedding, Product
-from tecore.models.nodes.rows import Copy, Positions
+from tecore.models.nodes.rows import Copy, Positions, position_values
 from tecore.models.projections import Projection
 from tecore.models.symbols import Shape, Symbol, finite_number, shape_of, symbolic, whole_number
 from tecore.models.trace import Trace
@@ -100,8 +100,12 @@ class ModuleCalls:
 
         `function` maps a NumPy array of positions to the numbers to give in their place.
         """
-        if (key := ("positions", function)) not in self._trace.memo:
-            self._trace.memo[key] = self._add(Positions({}, (Buffer(1),), function))
+        function = function or np.asarray
+        context = self.config.number("max_position_embeddings", 2048)
+        probed = np.geomspace(1, context, 64).astype(np.int64) - 1
+        probe = position_values(function, probed)
+        if (key := ("positions", function, probe.tobytes())) not in self._trace.memo:
+            self._trace.memo[key] = self._add(Positions({}, (Buffer(1),), function, probed, probe))
         return self._trace.memo[key]
 
     def linear(

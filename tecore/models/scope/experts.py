@@ -6,8 +6,6 @@ import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tecore.api.routing import route
 from tecore.catalog.experts import ACTIVATIONS, GATES, MAX_EXPERTS
 from tecore.models.checkpoints.base import ExpertLayout
@@ -16,7 +14,7 @@ from tecore.models.mixture import Mixture
 from tecore.models.nodes.products import ExpertSum, Routing
 from tecore.models.projections import Projection
 from tecore.models.scope.base import ModuleCalls
-from tecore.models.symbols import Symbol, symbolic, whole_number
+from tecore.models.symbols import Symbol, own_floats, symbolic, whole_number
 
 
 class Choice(NamedTuple):
@@ -40,9 +38,7 @@ class ExpertCalls(ModuleCalls):
         chosen = whole_number(chosen, "num_experts_per_tok", count)
         inspect.signature(route).bind(logits, chosen, out=None, **settings)
         for name in {"bias", "expert_scales"} & {k for k, v in settings.items() if v is not None}:
-            settings[name] = np.ascontiguousarray(settings[name], np.float32)
-            if settings[name].shape != (count,):
-                raise ValueError(f"{name} has shape {settings[name].shape}; wanted ({count},)")
+            settings[name] = own_floats(settings[name], name, count)
         outputs = Buffer(chosen), Buffer(chosen, "int32")
         weights = self._add(Routing({"logits": logits.value}, outputs, settings))
         return Choice(weights, outputs[1].whole, count)

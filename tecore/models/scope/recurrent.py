@@ -12,7 +12,7 @@ from tecore.catalog.recurrent_ops import check_dims
 from tecore.models.graph import Buffer, Value
 from tecore.models.nodes.recurrent import Convolution, Recurrence
 from tecore.models.scope.base import ModuleCalls
-from tecore.models.symbols import Symbol, finite_number, symbolic, whole_number
+from tecore.models.symbols import Symbol, finite_number, own_floats, symbolic, whole_number
 
 
 class RecurrentCalls(ModuleCalls):
@@ -73,7 +73,7 @@ class RecurrentCalls(ModuleCalls):
         eps = self.config.rms_norm_eps if eps is None else finite_number(eps, "eps")
         node.settings |= {"epsilon": eps, "tiled": bool(tiled)}
         if norm is not None:
-            node.settings |= _vectors(v.shape[-1], norm=norm)
+            node.settings["norm"] = own_floats(norm, "norm", v.shape[-1])
         return self._add(node, v.shape)
 
     def mamba2_scan(
@@ -103,13 +103,6 @@ def _values(width: int, **symbols: Any) -> dict[str, Value]:
     return {name: each.value for name, each in symbols.items()}
 
 
-def _vectors(length: int, **given: Any) -> dict[str, np.ndarray]:
-    for name, each in given.items():
-        if np.shape(each) != (length,):
-            raise ValueError(f"{name} has shape {np.shape(each)}; wanted ({length},)")
-    return {name: np.ascontiguousarray(each, np.float32) for name, each in given.items()}
-
-
 def _recurrence(
     op: str,
     q: Symbol,
@@ -131,5 +124,5 @@ def _recurrence(
     inputs = {"query": q.value, "key": k.value, "value": v.value}
     inputs |= _values(values[0], **of_each_head)
     inputs |= {} if gate is None else _values(v.value.width, gate=gate)
-    settings: dict[str, Any] = _vectors(values[0], **weights)
+    settings = {name: own_floats(each, name, values[0]) for name, each in weights.items()}
     return Recurrence(inputs, (Buffer(v.value.width),), settings, op, keys, values)
