@@ -236,17 +236,14 @@ def _decoder_arguments(args: argparse.Namespace) -> tuple[str, str | None, str]:
 
 def _model_workloads(args: argparse.Namespace, model: ModelShape, dtype: str) -> list[Workload]:
     """Decoder's kernels; and the single ops too, unless the weights are of a kind they lack."""
-    from tecore.models.decoder import network_of, options_of
+    from tecore.models.decoder import network_of, options_of, refusal
     from tecore.tuning import tasks
 
     source, quantize, kv_dtype = _decoder_arguments(args)
-    try:
-        network = network_of(source, quantize)
-    except ValueError:  # Decoder does not run it
-        if args.quantize or args.kv_dtype != "auto":
-            raise
+    if refusal(source) and not args.quantize and args.kv_dtype == "auto":
         workloads = []
     else:
+        network = network_of(source, quantize)
         workloads = tasks.of_decoder(network, options_of(kv_dtype), args.tokens)
     if args.quantize or any(each.routing or each.record.choice("weights") for each in workloads):
         return workloads

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -82,7 +83,7 @@ def build(
     Every library serves every block size, so `block_size` is only checked.
     """
     from tecore.models import read_model
-    from tecore.models.sources import locate
+    from tecore.models.decoder import refusal
 
     def say(line: str) -> None:
         if progress:
@@ -114,14 +115,12 @@ def build(
     if model is not None and shape:
         # What was asked for by name must be built. The rest is, where Decoder runs it.
         specs += _decoder_specs(model, _listed(quantize or []), ["auto", *kv_dtypes])
-        for form in [None, "int8"][: 1 + (bool(int8) and not shape.int8)]:
-            try:
-                specs += _decoder_specs(model, [form], ["auto", *kv_dtypes])
-            except ValueError as error:
-                if locate(model).is_gguf:  # which only Decoder runs
-                    raise
-                say(f"not covered: Decoder cannot run it, so it gets single ops only: {error}")
-                break
+        if reason := refusal(model):
+            say(f"not covered: Decoder cannot run it, so it gets single ops only: {reason}")
+        else:
+            specs += _decoder_specs(model, [None], ["auto", *kv_dtypes])
+            with contextlib.suppress(ValueError):  # its weights may be quantised already
+                specs += _decoder_specs(model, ["int8"] if int8 else [], ["auto", *kv_dtypes])
     for part in shape.uncovered if shape else ():
         say(f"not covered: {part}")
     if chosen.arch != host_target().arch:

@@ -81,6 +81,12 @@ def family_of(config: Mapping[str, Any]) -> Family:
     return found
 
 
+def has_own_family(config: Mapping[str, Any]) -> bool:
+    """Whether a user has registered a family for it."""
+    found = all_families().get(language_model(config)[2])
+    return found is not None and not found.is_built_in
+
+
 class Config(Fields):
     """The language model's fields over its family's defaults. Each is an attribute.
 

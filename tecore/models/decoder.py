@@ -18,7 +18,8 @@ from tecore.catalog import sampling
 from tecore.catalog.spec import Spec
 from tecore.models.checkpoints import describe_checkpoint, naming, open_checkpoint
 from tecore.models.checkpoints.declared import DeclaredCheckpoint
-from tecore.models.config import MAX_LENGTH
+from tecore.models.config import MAX_LENGTH, has_own_family
+from tecore.models.file_kinds import DamagedError
 from tecore.models.graph import Options
 from tecore.models.network import Network
 from tecore.models.sequence import Sequence
@@ -30,7 +31,7 @@ from tecore.models.trace import Trace
 from tecore.models.tracer import trace_model
 from tecore.text import generation, scoring
 from tecore.text.token_ids import token_ids
-from tecore.text.tokenizer import Tokenizer, end_tokens
+from tecore.text.tokenizer import Tokenizer, end_tokens, suppressed_tokens
 
 _DEFAULT_KV = "scaled16"
 _FIRST_LENGTH = 2048  # tokens, before a step's tables first grow
@@ -143,6 +144,10 @@ class Decoder:
     @functools.cached_property
     def _end_tokens(self) -> frozenset[int]:
         return end_tokens(self._source) if self._source else frozenset()
+
+    @functools.cached_property
+    def _suppressed_tokens(self) -> list[int]:
+        return suppressed_tokens(self._source) if self._source else []
 
     generate = generation.generate
     log_probs = scoring.log_probs
@@ -316,6 +321,21 @@ def network_of(source: str | os.PathLike[str], quantize: str | None = None) -> N
     located = locate(source)
     with naming(located):
         return Network(trace_model(describe_checkpoint(located), check_quantize(quantize)))
+
+
+def refusal(source: str | os.PathLike[str]) -> str:
+    """Why Decoder does not run a model that torch or vLLM may run, or "" if it does.
+
+    Raises ValueError if nothing else would: for damaged weights, a GGUF file or a user's family.
+    """
+    try:
+        network_of(source)
+    except ValueError as error:
+        located = locate(source)
+        if isinstance(error, DamagedError) or located.is_gguf or has_own_family(located.config()):
+            raise
+        return str(error)
+    return ""
 
 
 def decoder_specs(

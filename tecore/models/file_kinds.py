@@ -9,12 +9,13 @@ import re
 from pathlib import Path
 
 GGUF, SAFETENSORS = "a GGUF file", "a safetensors file"
+LFS_POINTER = "a Git LFS pointer, not the file itself (run `git lfs pull`)"
 _LOOKED_AT = 64
 _KINDS = {
     rb"GGUF": GGUF,
     rb".{4}\0{4}\{": SAFETENSORS,  # the length of a JSON header, and its start
     rb"\Z": "empty",
-    rb"version https://git-lfs": "a Git LFS pointer, not the file itself (run `git lfs pull`)",
+    rb"version https://git-lfs": LFS_POINTER,
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml)": "a web page, as a failed download leaves",
     rb"lmgg|fmgg|tjgg|algg": "a GGML file, the format before GGUF",
     rb"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint",
@@ -23,6 +24,10 @@ _KINDS = {
     rb"\x7fELF": "a program or a library",
     rb"\x1f\x8b|\xfd7zXZ|\x28\xb5\x2f\xfd|BZh": "a compressed archive",
 }
+
+
+class DamagedError(ValueError):
+    """Weights that are cut off, or that are not those of their config."""
 
 
 def kind_of(path: str | os.PathLike[str]) -> str:
@@ -51,5 +56,5 @@ def mapped(path: str | os.PathLike[str], wanted: str) -> mmap.mmap:
             raise MemoryError(f"there is no room in memory to map {name}") from None
         raise ValueError(f"{name} cannot be read ({error.strerror})") from None
     if kind in ("", "empty"):
-        raise ValueError(f"{name} is cut off, damaged or not {wanted}")
-    raise ValueError(f"{name} is not {wanted}: it is {kind}")
+        raise DamagedError(f"{name} is cut off, damaged or not {wanted}")
+    raise DamagedError(f"{name} is not {wanted}: it is {kind}")

@@ -10,8 +10,7 @@ from typing import Any
 from tecore.catalog.experts import GATES
 from tecore.models.checkpoints.base import Checkpoint
 from tecore.models.checkpoints.declared import DeclaredCheckpoint
-from tecore.models.config import language_model, quantization_config
-from tecore.models.families import all_families
+from tecore.models.config import has_own_family, language_model, quantization_config
 from tecore.models.mixture import Mixture
 from tecore.models.network import Network
 from tecore.models.nodes.attention import Attention
@@ -57,16 +56,16 @@ class ModelShape:
 
 def shape_from_config(name: str, config: Mapping[str, Any]) -> ModelShape:
     """Raises ValueError, naming the field, for a config that describes no model."""
-    model_type, missing = language_model(config)[2], list[str]()
+    missing: list[str] = []
     try:
         trace = trace_model(DeclaredCheckpoint(config, sizes_only=True))
     except ValueError:
-        if (family := all_families().get(model_type)) and not family.is_built_in:
+        if has_own_family(config):
             raise
         checkpoint = DeclaredCheckpoint(config, outline_family(config), sizes_only=True)
         trace = Trace(checkpoint, checkpoint.config, None)
         trace.result = checkpoint.family.function(Scope(trace)).value
-        missing += left_out(checkpoint.config, model_type)
+        missing += left_out(checkpoint.config, checkpoint.family.model_type)
     return _shape(name, trace, config, missing)
 
 

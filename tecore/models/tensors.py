@@ -7,6 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 import ml_dtypes
 import numpy as np
 
+from tecore.models.file_kinds import DamagedError
+
 FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 # By safetensors' name for each.
 DTYPES = {
@@ -77,10 +79,10 @@ class NamedTensors:
 
 def check_shape(name: str, found: Sequence[int], wanted: Sequence[int]) -> None:
     if tuple(found) != tuple(wanted):
-        raise ValueError(
+        raise DamagedError(
             f"the tensor {name} has shape {list(found)}; the model's sizes call for {list(wanted)}"
         )
 
 
 def missing(name: str) -> ValueError:
-    return ValueError(f"the tensor {name} is missing")
+    return DamagedError(f"the tensor {name} is missing")

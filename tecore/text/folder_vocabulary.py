@@ -56,6 +56,10 @@ def end_tokens(source: Source) -> frozenset[int]:
     return frozenset(found)
 
 
+def suppressed_tokens(source: Source) -> Any:
+    return _settings(source, "generation_config.json").get("suppress_tokens")
+
+
 def _llamas_spaces(settings: dict[str, Any]) -> dict[str, Any]:
     """For Llama 2 and Mistral, transformers lets the settings say where a space is put in front."""
     prefixed = settings.get("add_prefix_space") is not False

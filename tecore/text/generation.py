@@ -53,12 +53,14 @@ def generate(
         raise ValueError("prompt is empty; wanted at least one token")
     if max_tokens is not None and (max_tokens := integer(max_tokens, "max_tokens")) < 0:
         raise ValueError(f"max_tokens is {max_tokens}; wanted 0 or more, or None for no limit")
-    sampler = Sampler(temperature, top_k, top_p, min_p, repetition_penalty, seed)
+    settings = temperature, top_k, top_p, min_p, repetition_penalty, seed
+    sampler = Sampler(*settings, decoder._suppressed_tokens)
     sequence = own_sequence(decoder, sequence)
     if stop is None:
         stop = decoder._end_tokens
     else:
-        stop = set(token_ids([stop] if isinstance(stop, int) else stop, "stop", decoder.vocab_size))
+        stop = [stop] if isinstance(stop, int | np.integer) else stop
+        stop = set(token_ids(stop, "stop", decoder.vocab_size))
     if isinstance(draft, type(decoder)):
         if abs(draft.vocab_size - decoder.vocab_size) > _PADDING * decoder.vocab_size:
             raise ValueError(

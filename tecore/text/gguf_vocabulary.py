@@ -6,6 +6,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from tecore.models.checkpoints.gguf_file import gguf_parts
 from tecore.models.checkpoints.gguf_reader import read_gguf
 from tecore.models.sources import Source
 from tecore.text.splitting import SPLITTINGS, Splitting
@@ -62,7 +63,7 @@ class _Tokens:
 
 
 def read_vocabulary(source: Source) -> Vocabulary:
-    metadata = read_gguf(source.file()).metadata
+    metadata = _metadata(source)
     tokens = _Tokens(metadata)
     if len(tokens.ids) < len(tokens.spellings):
         raise ValueError("tokenizer.ggml.tokens holds a token twice")
@@ -99,7 +100,7 @@ def read_vocabulary(source: Source) -> Vocabulary:
 
 
 def end_tokens(source: Source) -> frozenset[int]:
-    metadata = read_gguf(source.file()).metadata
+    metadata = _metadata(source)
     if "tokenizer.ggml.tokens" not in metadata:
         return frozenset()
     tokens = _Tokens(metadata)
@@ -110,6 +111,15 @@ def end_tokens(source: Source) -> frozenset[int]:
     found |= {tokens.spellings.index(spelling) for spelling in spellings}
     found |= set(tokens.get("eos_token_ids", ()))  # as Ollama lists them
     return frozenset(token for token in found if token is not None)
+
+
+def suppressed_tokens(source: Source) -> Any:
+    return _metadata(source).get("tokenizer.ggml.suppress_tokens")
+
+
+def _metadata(source: Source) -> Mapping[str, Any]:
+    """Of a split model, only the first part has it."""
+    return read_gguf(next(gguf_parts(source))).metadata
 
 
 def _splitting(name: str | None) -> Splitting:

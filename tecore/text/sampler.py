@@ -6,6 +6,7 @@ import math
 import numbers
 import secrets
 from array import array
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ class Sampler:
         min_p: float | None,
         repetition_penalty: float | None,
         seed: int | None,
+        suppressed: Iterable[int] = (),
     ) -> None:
         top_k = 0 if top_k is None else integer(top_k, "top_k")
         if top_k < 0:
@@ -42,10 +44,16 @@ class Sampler:
             self._penalty,
             (seed + (1 << 63)) % (1 << 64) - (1 << 63),  # its low 64 bits
         )
+        self._suppressed = np.array([x for x in suppressed if 0 <= x < MAX_FEATURES], np.intp)
         self._token = np.empty(1, np.int32)
 
     def draw(self, logits: np.ndarray, text: array[int]) -> int:
-        """The token after `text`, from one row of logits; NO_TOKEN if they are not numbers."""
+        """The token after `text`, from one row of logits; NO_TOKEN if they are not numbers.
+
+        The logits of suppressed tokens are overwritten.
+        """
+        if len(self._suppressed):
+            logits[self._suppressed[self._suppressed < len(logits)]] = -np.inf
         history = None
         if self._penalty != 1:
             history = np.array(text, np.int32)

@@ -3,54 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import re
 import secrets
 from collections.abc import Callable, Collection, Mapping
-from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any
 
-from jinja2 import nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from tecore.text import rendering
 
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
-
-
-class _Generation(Extension):
-    """{% generation %} marks what training learns from, and prints its body."""
-
-    tags = {"generation"}  # noqa: RUF012 - as Jinja declares it
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        next(parser.stream)
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise ValueError(message)
-
-
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter escapes HTML, which no model was trained on."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
-_JINJA = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
-)
-_JINJA.filters["tojson"] = _to_json
-_JINJA.globals["raise_exception"] = _raise_exception
-_JINJA.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
 
 
 class ChatTemplate:
@@ -61,7 +21,7 @@ class ChatTemplate:
     """
 
     def __init__(self, source: str, special: Collection[str], roles: Mapping[str, str]) -> None:
-        self._template = _JINJA.from_string(source, dict(roles))
+        self._source, self._roles = source, dict(roles)
         self._special = re.compile(f"({_any_of(special)})")
         # The template must still find the ordinary tags that it looks for, such as </think>.
         tags = {tag for tag in _TAG.findall(source) if not self._special.search(tag)}
@@ -83,10 +43,9 @@ class ChatTemplate:
 
     def _pieces(self, variables: Mapping[str, Any]) -> list[str]:
         try:
-            return self._special.split(self._template.render(variables))
-        except Exception as error:  # it is a program, and may fail in any way
-            cause = self._revealed(str(error)) or type(error).__name__
-            raise ValueError(f"the chat template failed: {cause}") from None
+            return self._special.split(rendering.render(self._source, {**self._roles, **variables}))
+        except ValueError as error:
+            raise ValueError(self._revealed(str(error))) from None
 
     def _disguised(self, text: str) -> str:
         return self._opener.sub(lambda found: f"{self._key}{ord(found[0]):07}", text)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
+import importlib.util
 import json
 import os
 import secrets
@@ -11,16 +11,15 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tecore.models.checkpoints import naming
+from tecore.models.fields import Fields
 from tecore.models.sources import Source, locate
 from tecore.text import folder_vocabulary, gguf_vocabulary
+from tecore.text.template import ChatTemplate
 from tecore.text.token_ids import token_ids
 from tecore.text.vocabulary import added_token
-
-if TYPE_CHECKING:
-    from tecore.text.template import ChatTemplate
 
 _INCOMPLETE = "\ufffd"  # what the first bytes of a character decode to
 
@@ -128,13 +127,9 @@ class Tokenizer:
         if name not in self._sources:
             raise ValueError(f"{self._source} has no chat template; `encode` a text to continue")
         if name not in self._templates:
-            jinja = _imported("jinja2")
-            from tecore.text.template import ChatTemplate
-
-            try:
+            _require("jinja2")
+            with _reading(self._source):
                 template = ChatTemplate(self._sources[name], self._special, self._roles)
-            except (jinja.TemplateError, RecursionError, SyntaxError, TypeError) as error:
-                raise ValueError(f"{self._source}: its chat template is invalid: {error}") from None
             self._templates[name] = template
         return self._templates[name]
 
@@ -145,11 +140,19 @@ def end_tokens(source: Source) -> frozenset[int]:
         return _reader(source).end_tokens(source)
 
 
+def suppressed_tokens(source: Source) -> list[int]:
+    """The ids that a model's files say must never be drawn, such as those that close an image."""
+    with _reading(source):
+        listed = Fields({"suppress_tokens": _reader(source).suppressed_tokens(source)})
+        return listed.items("suppress_tokens", int)
+
+
 class _Library:
     """A pipeline in the `tokenizers` package, whose calls changed with its version 1."""
 
     def __init__(self, pipeline: dict[str, Any]) -> None:
-        package = _imported("tokenizers")
+        _require("tokenizers")
+        package = importlib.import_module("tokenizers")
         self._is_old = package.__version__.startswith("0.")
         self._lock = threading.Lock()
         try:
@@ -175,11 +178,9 @@ class _Library:
         return self._tokenizer.decode(tokens, skip_special_tokens=bool(skip_special))
 
 
-def _imported(package: str) -> ModuleType:
-    try:
-        return importlib.import_module(package)
-    except ImportError:
-        raise ImportError(f'text needs {package}: pip install "tecore[models]"') from None
+def _require(package: str) -> None:
+    if not importlib.util.find_spec(package):
+        raise ImportError(f'text needs {package}: pip install "tecore[models]"')
 
 
 def _located(source: str | os.PathLike[str] | Source) -> Source:

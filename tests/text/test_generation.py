@@ -1,6 +1,7 @@
 """Decoder.generate and Decoder.log_probs."""
 
 import itertools
+import json
 import tracemalloc
 import types
 from pathlib import Path
@@ -8,14 +9,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 from small_models import open_model, write_model
-from small_vocabularies import ID
+from small_vocabularies import ID, write_gguf
 from statistics_of_draws import assert_drawn_from
 
 import tecore
+from tecore.models.sources import locate
 from tecore.reference import sampling as reference
 from tecore.reference.sampling import Settings
 from tecore.text import scoring
 from tecore.text.estimates import StepCosts
+from tecore.text.tokenizer import suppressed_tokens
 
 PROMPT = [5, 80, 17, 200, 3, 44]
 
@@ -83,6 +86,21 @@ def test_drafts_save_steps_and_change_no_token(decoder, draft, steps):
     steps.clear()
     assert list(decoder.generate(PROMPT, 120, temperature=0, stop=(), draft=False)) == expected
     assert steps == [len(PROMPT)] + [1] * 119
+
+
+def test_suppressed_tokens_are_never_drawn(decoder, draft, tmp_path):
+    suppressed, text = greedy(decoder, PROMPT, 3), list(PROMPT)
+    for _ in range(30):
+        logits = logits_after(decoder, text)
+        logits[suppressed] = -np.inf
+        text.append(int(logits.argmax()))
+    listed = [*suppressed, len(ID) - 1, -1, 10**6]  # llama.cpp drops those out of range
+    settings = write_model(tmp_path) / "generation_config.json"
+    settings.write_text(json.dumps({"suppress_tokens": listed}))
+    found = open_model(tmp_path).generate(PROMPT, 30, temperature=0, stop=(), draft=draft)
+    assert [*PROMPT, *found] == text
+    file = write_gguf(tmp_path / "m.gguf", {"suppress_tokens": listed})
+    assert suppressed_tokens(locate(file)) == listed
 
 
 def test_a_seed_gives_the_same_tokens_with_any_drafts(decoder, draft):

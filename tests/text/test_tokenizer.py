@@ -19,6 +19,7 @@ from small_vocabularies import (
 )
 
 from tecore import Tokenizer
+from tecore.text import rendering
 from tecore.text.splitting import SPLITTINGS
 
 for package in "jinja2", "tokenizers":
@@ -188,6 +189,8 @@ def test_a_chat_has_its_first_token_once(from_gguf, template):
         ("{{ messages.pop() }}", "unsafe"),
         ("{% include 'tokenizer.json' %}", "failed"),
         ("{{ range(10 ** 9) | list }}", "Range too big"),
+        ("{{ 'a' * 2 * 10 ** 6 }}", "writes more than the limit"),
+        ("{{ messages[0].content.center(10 ** 10) }}", "MiB of memory"),
     ],
 )
 def test_a_bad_template_is_refused_and_leaves_encoding_usable(with_template, template, message):
@@ -195,6 +198,52 @@ def test_a_bad_template_is_refused_and_leaves_encoding_usable(with_template, tem
     with pytest.raises(ValueError, match=message):
         tokenizer.chat(user("<a>"))
     assert tokenizer.encode("Hel") == [ID["Hel"]]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}",
+        "{{ 9 ** (9 ** 9) }}",  # one call of native code, while the template compiles
+    ],
+)
+def test_a_template_that_runs_for_long_is_stopped(from_gguf, template, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(rendering, "MAX_SECONDS", 0.1)
+        with pytest.raises(ValueError, match=r"runs for more than the limit of 0\.1 s"):
+            from_gguf(template=template).chat(user(""))
+    assert from_gguf(template="Hel").chat(user("")) == [ID["Hel"]]
+
+
+def test_a_long_chat_is_within_the_limits():
+    messages = [{"content": "a" * 4096}] * 1024
+    text = rendering.render("{% for m in all %}{{ m.content }}{% endfor %}", {"all": messages})
+    assert len(text) == 4096 * 1024 > rendering.MAX_CHARACTERS
+
+
+def test_rendering_goes_on_after_an_interrupt_and_on_both_sides_of_a_fork():
+    code = """
+import os, signal
+from tecore.text.rendering import render
+
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+try:
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    render("{{ 9 ** (9 ** 9) }}", {})
+except KeyboardInterrupt:
+    print(render("first", {}), flush=True)
+if os.fork():
+    os.wait()
+print(render("{{ 1 + 1 }}", {}))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert (done.stdout.split(), done.stderr) == (["first", "2", "2"], "")
+
+
+def test_any_part_of_a_split_gguf_names_its_tokenizer(tmp_path):
+    write_gguf(tmp_path / "m-00001-of-00002.gguf", BYTE_LEVEL)
+    tokenizer = Tokenizer(write_gguf(tmp_path / "m-00002-of-00002.gguf", {}))
+    assert ID["<|im_end|>"] in tokenizer.end_tokens
 
 
 def test_bad_arguments_are_named(with_template, tmp_path):

@@ -13,6 +13,7 @@ from tecore.models.checkpoints.base import Checkpoint
 from tecore.models.checkpoints.declared import DeclaredCheckpoint
 from tecore.models.checkpoints.gguf_file import GgufCheckpoint
 from tecore.models.checkpoints.hf_folder import INDEX, WEIGHTS, FolderCheckpoint
+from tecore.models.file_kinds import LFS_POINTER, DamagedError, kind_of
 from tecore.models.sources import ADAPTER_CONFIG, Source, locate
 
 
@@ -24,7 +25,8 @@ def naming(source: Source) -> Iterator[None]:
     except ValueError as error:
         if str(source) in str(error):
             raise
-        named = ValueError(f"{source}: {error}")
+        kind = DamagedError if isinstance(error, DamagedError) else ValueError
+        named = kind(f"{source}: {error}")
         raise named.with_traceback(error.__traceback__) from error.__cause__
 
 
@@ -53,7 +55,14 @@ def _own_adapter(source: Source) -> Source | None:
 
 def describe_checkpoint(source: Source) -> Checkpoint:
     """As `open_checkpoint`, but from config.json alone unless the weights are at hand."""
-    local = source.main and not source.repository
-    if source.is_gguf or (local and (source.find(WEIGHTS) or source.find(INDEX))):
+    if source.is_gguf or _has_weights(source):
         return open_checkpoint(source)
     return DeclaredCheckpoint(source.config())
+
+
+def _has_weights(source: Source) -> bool:
+    """A clone without Git LFS has none, and neither has a download of only the JSON files."""
+    if source.repository or not source.main or not (source.find(WEIGHTS) or source.find(INDEX)):
+        return False
+    files = Path(source.main).parent.glob("*.safetensors")
+    return any(kind_of(each) != LFS_POINTER for each in files)

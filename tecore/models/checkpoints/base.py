@@ -13,6 +13,7 @@ import numpy as np
 from tecore.models.checkpoints.adapters import Adapter
 from tecore.models.config import Config, family_of
 from tecore.models.family import Family
+from tecore.models.fields import MAX_COUNT
 from tecore.models.matrices import Matrix, Rows
 
 _WORDS_IN_A_SUM = 512
@@ -127,6 +128,11 @@ class Checkpoint(ABC):
 
     def _left_over(self) -> Iterable[str]:
         return ()
+
+    def _draft_layers(self) -> range:
+        """The indices of a draft head's layers, which follow the model's own."""
+        first = self.config.num_hidden_layers
+        return range(first, first + self.config.count("num_nextn_predict_layers", MAX_COUNT))
 
     def fingerprint(self) -> str:
         """Of the weights that have been read, as they are stored."""

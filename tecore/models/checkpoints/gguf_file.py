@@ -32,7 +32,7 @@ _NOT_MODELS = {
 
 class GgufCheckpoint(Checkpoint):
     def __init__(self, source: Source) -> None:
-        parts = [read_gguf(path) for path in _files(source)]
+        parts = [read_gguf(path) for path in gguf_parts(source)]
         metadata = parts[0].metadata
         count = Fields({"split.count": metadata.get("split.count")}).count("split.count", 99_999)
         if (count or 1) != len(parts):
@@ -56,9 +56,7 @@ class GgufCheckpoint(Checkpoint):
         self._unused -= {f"{self._names.stored(name)}{x}" for x in ("", ".weight", ".bias")}
 
     def _left_over(self) -> Iterable[str]:
-        layers = self.config.num_hidden_layers
-        drafts = range(layers, layers + self.config.count("num_nextn_predict_layers", 1 << 13))
-        others = *_TOWERS, *(f"blk.{index}." for index in drafts)
+        others = *_TOWERS, *(f"blk.{index}." for index in self._draft_layers())
         return [name for name in self._unused if not name.startswith(others)]
 
     def _matrix(self, module: str, n: int, k: int, bias: bool, transposed: bool) -> Matrix:
@@ -136,9 +134,7 @@ class GgufCheckpoint(Checkpoint):
 
         A family that has read that tensor applies it itself.
         """
-        self._unused.discard(
-            f"{module}.input_scale"
-        )  # for engines that round inputs to 4 or 8 bits
+        self._unused.discard(f"{module}.input_scale")  # for engines that round inputs
         if (name := f"{module}.scale") not in self._unused:
             return None
         scales = finite(name, self._floats(name))
@@ -173,7 +169,8 @@ def _check_is_model(metadata: Metadata, has_tensors: bool) -> None:
         raise ValueError("it is not a model: it holds no tensors, and may be a vocabulary alone")
 
 
-def _files(source: Source) -> Iterator[Path]:
+def gguf_parts(source: Source) -> Iterator[Path]:
+    """The files of a model in their order, whichever of them `source` names."""
     if split := _SPLIT.fullmatch(Path(source.main).name):
         stem, count, suffix = split.groups()
         for index in range(max(1, int(count))):

@@ -11,7 +11,7 @@ import numpy as np
 from tecore.models.checkpoints.base import Checkpoint, ExpertLayout
 from tecore.models.checkpoints.safetensors_files import Tensors, is_of_another_part
 from tecore.models.config import quantization_config
-from tecore.models.fields import MAX_COUNT, Fields
+from tecore.models.fields import Fields
 from tecore.models.matrices import Floats, Matrix, Rows, by_expert, in_turn, stacked_experts
 from tecore.models.quantization import Fp8Scheme, Mxfp4, read_scheme
 from tecore.models.sources import Source, read_json
@@ -58,8 +58,7 @@ class FolderCheckpoint(Checkpoint):
         unused -= {each for each in unused if f"{each}.".startswith(f"{stored}.")}
 
     def _left_over(self) -> Iterable[str]:
-        layers = self.config.num_hidden_layers
-        drafts = range(layers, layers + self.config.count("num_nextn_predict_layers", MAX_COUNT))
+        drafts = self._draft_layers()
         return [
             name
             for name in self._tensors.unused

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tecore.models.file_kinds import SAFETENSORS, mapped
+from tecore.models.file_kinds import SAFETENSORS, DamagedError, mapped
 from tecore.models.tensors import DTYPES, NamedTensors
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -55,7 +55,7 @@ def read_safetensors(path: Path) -> dict[str, np.ndarray]:
         return _arrays(file)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         reason = error if type(error) is ValueError else "its header is not valid"
-        raise ValueError(f"{path.name} is cut off or damaged: {reason}") from None
+        raise DamagedError(f"{path.name} is cut off or damaged: {reason}") from None
 
 
 def _arrays(file: np.ndarray) -> dict[str, np.ndarray]:
