@@ -32,6 +32,10 @@ class _ForeignKernel(Kernel):
         return call
 
     @functools.cached_property
+    def attempt(self) -> Callable[..., str | None]:
+        return lambda *_: "it is for another CPU"  # so the call goes on to `caller`
+
+    @functools.cached_property
     def _on_host(self) -> Kernel:
         record = self.record
         request = Request(record.spec, host_target())

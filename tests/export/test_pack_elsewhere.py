@@ -1,16 +1,18 @@
 """Building and packing a model on x86-64, for a C program on Arm."""
 
 import os
+import runpy
 import sys
 
 import numpy as np
 import pytest
-from c_programs import arm_compiler, linked, on_arm
-from processes import REPOSITORY, tecore_command
+from c_programs import C, arm_compiler, linked, on_arm
+from processes import REPOSITORY, run, tecore_command
 
 from tecore.export import builds
 from tecore.export.header import header_of
 from tecore.models.decoder import decoder_specs
+from tecore.models.family import REGISTERED
 from tecore.runtime import manifest
 from tecore.targets import host_target, parse_target
 
@@ -61,3 +63,46 @@ def test_its_logits_are_those_of_transformers(target, quantize, within, tmp_path
 
     done = tecore_command("pack", library, source, *options, "--quantize", "int4", status=1)
     assert "libkernels.so lacks" in done.stderr
+
+
+RECORD_TWICE = """
+import sys
+import numpy as np
+import tecore
+from tecore.api.program import Program
+from tecore.export.foreign import load_for_packing
+
+load_for_packing(sys.argv[1])
+program, x = Program(), np.ones((2, 8), np.float32)
+for _ in range(2):
+    program.add(tecore.gelu, x, out=np.empty_like(x))
+print(*(call.kernel.target for call in program.calls))
+"""
+
+
+def test_a_row_wise_op_of_another_cpu_is_recorded_each_time(tmp_path):
+    arm_compiler()
+    library = builds.build(tmp_path / "gelu.so", ops="gelu", dtype="float32", target="neon")
+    assert run([sys.executable, "-c", RECORD_TWICE, library]).stdout.split() == ["neon", "neon"]
+
+
+@pytest.mark.skipif(not os.environ.get("TECORE_TEST_ALL"), reason="set TECORE_TEST_ALL")
+@pytest.mark.parametrize("target", [None, "neon"])
+def test_a_users_family_and_its_op_run_from_c(target, tmp_path):
+    sizes = {"n_embd": 32, "n_head": 2, "n_layer": 2, "vocab_size": 96, "n_positions": 22}
+    tiny_models.torch.manual_seed(0)
+    config = tiny_models.transformers.GPT2Config(**sizes, initializer_range=0.3)
+    model, source = tiny_models.transformers.GPT2LMHeadModel(config).eval(), tmp_path / "gpt2"
+    model.save_pretrained(source)
+    runpy.run_path(family := str(REPOSITORY / "examples" / "own_family.py"))
+    specs = decoder_specs(source, None, "float32")
+    del REGISTERED["gpt2"]
+    chosen = parse_target(target) if target else host_target()
+    library = builds.export(tmp_path / "libkernels.so", specs, chosen, "tiny")
+    (tmp_path / "kernels.h").write_text(header_of(manifest.read(library.read_bytes(), "")))
+    options = "--kv-dtype", "float32", "--context", 22, "-o", tmp_path / "model.bin"
+    tecore_command("pack", "--family", family, library, source, *options)
+    program = linked(arm_compiler() if target else C, PROGRAM, tmp_path)
+    done = on_arm("max", program, cwd=tmp_path) if target else run([program], cwd=tmp_path)
+    found = np.array(done.stdout.split(), float).reshape(3, 96)
+    assert tiny_models.error_of(found, tiny_models.logits_of(model, TOKENS)[19:]) < 1e-4
