@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 
 import ml_dtypes
@@ -64,11 +65,13 @@ class NamedTensors:
         """Read-only, and perhaps a view of the file: copy what must outlive the loading."""
         return np.require(self._arrays[name], requirements="A")  # a file may not align its tensors
 
-    def merge_first_axes(self, name: str, sizes: tuple[int, int]) -> None:
-        """Make one axis of the first two of a tensor, if it is present."""
-        if (array := self._arrays.get(name)) is not None:
-            check_shape(name, array.shape, (*sizes, *array.shape[2:]))
-            self._arrays[name] = array.reshape(sizes[0] * sizes[1], *array.shape[2:])
+    def flatten_stack(self, module: str) -> None:
+        """MLX gives a module's tensors a first axis of experts or heads. Merge it with the rows."""
+        if not self.type_of(f"{module}.weight") or len(self.shape_of(f"{module}.weight")) != 3:
+            return
+        for name in (f"{module}.{kind}" for kind in ("weight", "bias", "scales", "biases")):
+            if (array := self._arrays.get(name)) is not None:
+                self._arrays[name] = array.reshape(math.prod(array.shape[:2]), *array.shape[2:])
 
     def same(self, first: str, second: str, rows: int = 1024) -> bool:
         """Whether two matrices of one shape and type are equal, reading a few rows at a time."""

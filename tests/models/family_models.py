@@ -107,7 +107,10 @@ MODELS = CONVERTIBLE | {
         "glm4_moe",
         _GROUPS | {"n_shared_experts": 0, "n_group": 1, "topk_group": 1},
     ),
-    "gemma4-unified": ("gemma4_unified_text", _GEMMA_4 | _K_AS_V | {"attention_bias": True}),
+    "gemma4-unified": (
+        "gemma4_unified_text",
+        _GEMMA_4 | _K_AS_V | {"attention_bias": True, "pad_token_id": 0},
+    ),
     "deepseek-v2-greedy": ("deepseek_v2", _LATENT | {"attention_bias": True, "mlp_bias": True}),
     "deepseek-v3-halves": (
         "deepseek_v3",
@@ -122,6 +125,9 @@ MODELS = CONVERTIBLE | {
     "mistral3": CONVERTIBLE["ministral3"],
     "gemma4": ("gemma4_text", CONVERTIBLE["gemma4-shared"][1] | {"pad_token_id": 0}),
     "llava": ("llama", {}),
+    "llava-next": ("mistral", {"sliding_window": 9}),
+    "llava-onevision": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen2-vl": ("qwen2_vl_text", CONVERTIBLE["qwen2.5-vl"][1]),
 }
 
 _TOWER = {
@@ -139,7 +145,11 @@ OUTER = {
     "qwen3-vl-moe": ("qwen3_vl_moe", _QWEN_TOWER),
     "mistral3": ("mistral3", _TOWER | {"model_type": "pixtral"}),
     "gemma4": ("gemma4", _TOWER | {"num_key_value_heads": 1, "position_embedding_size": 4}),
+    "gemma4-unified": ("gemma4_unified", {"mm_embed_dim": 8, "patch_size": 2, "mm_posemb_size": 4}),
     "llava": ("llava", _TOWER | {"model_type": "clip_vision_model"}),
+    "llava-next": ("llava_next", _TOWER | {"model_type": "clip_vision_model"}),
+    "llava-onevision": ("llava_onevision", _TOWER | {"model_type": "siglip_vision_model"}),
+    "qwen2-vl": ("qwen2_vl", _QWEN_TOWER | {"embed_dim": 8}),
 }
 
 

@@ -82,6 +82,7 @@ def _older_olmo(config):
 @pytest.mark.parametrize(
     ("name", "change"),
     [
+        ("qwen2-vl", _flat_qwen),
         ("qwen2.5-vl", _flat_qwen),
         ("gemma4-experts", _global_fields),
         ("gemma4-shared", _global_fields),  # where V is not K, the heads stay as they are
@@ -97,6 +98,30 @@ def test_configs_as_they_are_published(name, change, tmp_path):
     assert_opens_as(name, file.parent)
 
 
+def _as_in_memory(tensors):
+    """transformers saves older names, unless `save_original_format` is off."""
+    tensors.clear()
+    tensors.update({k: v.numpy() for k, v in saved("llava-next")[0].state_dict().items()})
+
+
+def _mlx_deepseek(tensors):
+    for name in [x for x in tensors if ".experts.0." in x]:
+        each = [tensors.pop(name.replace(".experts.0.", f".experts.{nth}.")) for nth in range(6)]
+        tensors[name.replace(".experts.0.", ".switch_mlp.")] = np.stack(each)
+    for name in [x for x in tensors if "kv_b_proj" in x]:
+        keys, values = np.split(tensors.pop(name).reshape(4, 32, 32), [12], axis=1)
+        tensors[name.replace("kv_b_proj", "embed_q")] = keys.swapaxes(1, 2).copy()
+        tensors[name.replace("kv_b_proj", "unembed_out")] = values.copy()
+
+
+def _mlx_gemma(tensors):
+    for name in [x for x in tensors if x.endswith(".experts.down_proj")]:
+        experts = name.removesuffix(".down_proj")
+        parts = *np.split(tensors.pop(f"{experts}.gate_up_proj"), 2, axis=1), tensors.pop(name)
+        for role, part in zip(("gate", "up", "down"), parts, strict=True):
+            tensors[f"{experts}.switch_glu.{role}_proj.weight"] = part.copy()
+
+
 def _with_unread(*names):
     return lambda tensors: tensors.update(dict.fromkeys(names, np.ones(3, np.float32)))
 
@@ -105,6 +130,9 @@ def _with_unread(*names):
     ("name", "change"),
     [
         ("qwen3-vl-moe", transpose_experts),
+        ("llava-next", _as_in_memory),
+        ("deepseek-v3", _mlx_deepseek),
+        ("gemma4-experts", _mlx_gemma),
         ("glm4-moe", _with_unread("model.layers.2.eh_proj.weight")),  # a draft head
         (
             "gemma4-shared",

@@ -14,6 +14,7 @@ from write_makers_data import probe
 from tecore.models.checkpoints import open_checkpoint
 from tecore.models.checkpoints.base import ExpertLayout
 from tecore.models.fields import Fields
+from tecore.models.projections import packed
 from tecore.models.quantization import read_scheme
 from tecore.models.sources import locate
 from tecore.models.tensors import DTYPES, NamedTensors
@@ -79,6 +80,31 @@ def test_modelopt_nvfp4(tmp_path):
     edit_json(older / "config.json", quantization_config=None)
     (older / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
     check_products(older)
+
+
+@pytest.mark.parametrize(
+    ("name", "original"),
+    [
+        ("modelopt-nvfp4", "wide"),
+        pytest.param("mlx-mixed", "wide", marks=everything),
+        pytest.param("mlx-experts", "qwen3-moe", marks=everything),
+    ],
+)
+def test_a_whole_decoder_computes_with_its_makers_weights(name, original):
+    """transformers gets the decoded weights, which the tests above hold to their makers'."""
+    model, checkpoint = tiny_models.build(original), open_checkpoint(locate(DATA / name))
+    layout = ExpertLayout(4, 32, 32, ("gate_proj", "up_proj", "down_proj"), False, False, False)
+    for key, parameter in model.state_dict().items():
+        module, _, kind = key.rpartition(".")
+        if parameter.ndim == 3:
+            matrix = checkpoint.experts(module, layout)[kind == "down_proj"]
+        elif parameter.ndim == 2:
+            matrix = checkpoint.matrix(module, *parameter.shape)
+        else:
+            continue
+        values = packed(matrix).rows(np.arange(matrix.n))
+        parameter.copy_(torch.from_numpy(values).reshape(parameter.shape))
+    assert mostly(all_logits(open_exact(DATA / name)), logits_of(model)) < ROUNDED
 
 
 FLOAT = {"type": "float", "num_bits": 8}

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import shutil
 
 import gguf
@@ -165,3 +166,24 @@ def test_configs_as_published_models_spell_them(name, changes, without, tmp_path
 def test_a_bad_config_is_refused(name, changes, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         open_exact(respelt(name, tmp_path, changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "renamed"),
+    [
+        ("lfm2_moe", {".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}),
+        ("nemotron_h", {"switch_mlp.up_proj": "switch_mlp.fc1", "_mlp.down_proj": "_mlp.fc2"}),
+    ],
+)
+def test_experts_as_mlx_stacks_and_names_them(name, renamed, tmp_path):
+    model, folder = saved(name)
+    file = shutil.copytree(folder, tmp_path / "model") / "model.safetensors"
+    tensors, stacked = load_file(file), {}
+    for key in sorted(tensors):
+        new = re.sub(r"\.experts\.\d+\.", ".switch_mlp.", key)
+        for pair in renamed.items():
+            new = new.replace(*pair)
+        stacked.setdefault(new, []).append(tensors[key])
+    save_file({k: np.stack(v) if "switch_mlp" in k else v[0] for k, v in stacked.items()}, file)
+    assert any("switch_mlp" in key for key in stacked)
+    check(file.parent, model)

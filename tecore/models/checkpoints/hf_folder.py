@@ -92,6 +92,7 @@ class FolderCheckpoint(Checkpoint):
     def _matrix(self, module: str, n: int, k: int, bias: bool, transposed: bool) -> Matrix:
         tensors, module = self._tensors, self._stored(module)
         weight, offsets = f"{module}.weight", f"{module}.bias"
+        tensors.flatten_stack(module)
 
         def read() -> Rows:
             stored = tensors.read(weight)
@@ -120,14 +121,9 @@ class FolderCheckpoint(Checkpoint):
             downs = self._each_expert(module, last, layout, hidden, inner)
             return [*_gates_and_ups(ups, layout), stacked_experts(downs, count)]
         # MLX stacks each part by itself.
-        for holder in module, f"{module.rpartition('.')[0]}.switch_mlp":
-            if self.has(f"{holder}.up_proj.weight") and first[1:]:
-                gate, up = (
-                    self._stacked_module(f"{holder}.{x}_proj", layout, inner, hidden)
-                    for x in ("gate", "up")
-                )
-                down = self._stacked_module(f"{holder}.down_proj", layout, hidden, inner)
-                return [*by_expert(gate, up, count, layout.alternates), down]
+        for holder in module, f"{module}.switch_glu", f"{module.rpartition('.')[0]}.switch_mlp":
+            if self.has(f"{holder}.up_proj.weight"):
+                return self._stacked_parts(holder, layout)
         name = "gate_up_proj" if first[1:] else "up_proj"
         return [
             self._all_experts(f"{module}.{name}", layout, layout.up_rows, hidden),
@@ -140,11 +136,16 @@ class FolderCheckpoint(Checkpoint):
         names = (f"{module}.{expert}.{part}" for expert in range(layout.count))
         return [self._matrix(name, n, k, layout.bias, False) for name in names]
 
-    def _stacked_module(self, module: str, layout: ExpertLayout, n: int, k: int) -> Matrix:
-        """A module whose every tensor has a first axis of experts."""
-        for kind in "weight", "bias", "scales", "biases":
-            self._tensors.merge_first_axes(f"{self._stored(module)}.{kind}", (layout.count, n))
-        return self._matrix(module, layout.count * n, k, layout.bias, False)
+    def _stacked_parts(self, holder: str, layout: ExpertLayout) -> list[Matrix]:
+        count, inner, hidden = layout.sizes
+
+        def part(role: str, n: int, k: int) -> Matrix:
+            return self._matrix(f"{holder}.{role}_proj", count * n, k, layout.bias, False)
+
+        up, down = part("up", inner, hidden), part("down", hidden, inner)
+        if layout.up_rows == inner:
+            return [up, down]
+        return [*by_expert(part("gate", inner, hidden), up, count, layout.alternates), down]
 
     def _all_experts(self, name: str, layout: ExpertLayout, n: int, k: int) -> Matrix:
         """One tensor for them all. MXFP4's is never transposed."""

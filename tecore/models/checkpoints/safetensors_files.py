@@ -24,7 +24,7 @@ _NESTED = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 # Modules beside the text model: towers, what joins them to it, a draft head, and stored angles.
 _OTHER_PARTS = {
     *("vision_tower", "vision_model", "visual", "audio_tower", "embed_vision", "embed_audio"),
-    *("vision_embedder", "multi_modal_projector", "mtp", "rotary_emb"),
+    *("vision_embedder", "multi_modal_projector", "image_newline", "mtp", "rotary_emb"),
 }
 
 

@@ -26,6 +26,7 @@ _GGUF_NAMES = {
     **{f"self_attn.{x}_layernorm": f"attn_{x}_norm" for x in ("q_a", "kv_a")},
     "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
 }
+_MLX_NAMES = {"k_b_proj": "embed_q", "v_b_proj": "unembed_out"}
 _LATENT = {"kv_lora_rank": 512, "q_lora_rank": 1536, "attention_bias": False}
 _LATENT |= {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 EXPERT_DEFAULTS = {"n_shared_experts": 1, "n_group": 1, "topk_group": 1, "norm_topk_prob": True}
@@ -194,6 +195,7 @@ def deepseek_v2(model: Scope) -> Symbol:
     | {"moe_intermediate_size": 2048, "routed_scaling_factor": 2.5}
     | {"rope_interleave": True, "max_position_embeddings": 4096},
     gguf=Gguf("deepseek2", names=_GGUF_NAMES, finish=_from_gguf, when=_is_sigmoid),
+    older_names=_MLX_NAMES,
 )
 def deepseek_v3(model: Scope) -> Symbol:
     return _logits(model, routers(model.config, sigmoid_choice), model.config.rope_interleave)
@@ -207,6 +209,7 @@ def deepseek_v3(model: Scope) -> Symbol:
     | {"n_routed_experts": 64, "num_experts_per_tok": 4}
     | {"moe_intermediate_size": 1536, "routed_scaling_factor": 1.8}
     | {"rope_interleave": True, "max_position_embeddings": 202752, "rms_norm_eps": 1e-5},
+    older_names=_MLX_NAMES,
 )
 def glm4_moe_lite(model: Scope) -> Symbol:
     config, count = model.config, model.config.num_hidden_layers

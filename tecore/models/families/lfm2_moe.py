@@ -67,6 +67,7 @@ def _mlp(layer: Scope, x: Symbol) -> Symbol:
         },
         finish=_from_gguf,
     ),
+    older_names={".w1": ".gate_proj", ".w3": ".up_proj", ".w2": ".down_proj"},  # MLX's
     inside=["lfm2_vl"],
 )
 def lfm2_moe(model: Scope) -> Symbol:

@@ -48,6 +48,7 @@ _GGUF_NAMES = {
     "mixer.fc1_latent_proj": "ffn_latent_down",
     "mixer.fc2_latent_proj": "ffn_latent_up",
 }
+_MLX_NAMES = {"switch_mlp.up_proj": "switch_mlp.fc1", "switch_mlp.down_proj": "switch_mlp.fc2"}
 
 
 def _from_gguf(config: dict[str, Any], file: GgufSettings) -> None:
@@ -162,7 +163,7 @@ _MIXERS = {LINEAR: _mamba, FULL: _attention, "mlp": _mlp, "moe": _experts}
         Gguf(name, _GGUF_FIELDS, _GGUF_NAMES, finish=_from_gguf)
         for name in ("nemotron_h", "nemotron_h_moe")
     ],
-    older_names={"backbone.": "model."},
+    older_names={"backbone.": "model."} | _MLX_NAMES,
     inside=["nemotron_h_omni", "NemotronH_Omni_Reasoning_V3"],  # and its class, named like no other
 )
 def nemotron_h(model: Scope) -> Symbol:

@@ -155,7 +155,7 @@ class AttentionCalls(ModuleCalls):
         def quantized(each: Matrix) -> Matrix:
             return each if each.k % GROUP_SIZE else each.quantized(self._trace.quantize)
 
-        if self.has("k_b_proj"):  # GGUF's, which is transposed already
+        if self.has("k_b_proj"):  # GGUF's or MLX's, which is transposed already
             keys, values = matrix("k_b_proj", rank, key_dim), matrix("v_b_proj", value_dim, rank)
             reading: list[Spec] = []
         else:
