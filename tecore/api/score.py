@@ -90,10 +90,15 @@ def _stored(name: str, library: Library) -> Score:
 
     def trace(forms: Forms) -> TracedScore:
         if forms not in by_forms:
-            raise TypeError(f"{library.path} has {name} only for the arrays {list(by_forms)}")
+            built = "; or ".join(map(_listed, by_forms))
+            raise TypeError(f"{library.path} has {name} for {built}, not for {_listed(forms)}")
         return by_forms[forms]
 
     return Score(name, held[0].graph.arguments, trace)
+
+
+def _listed(forms: Forms) -> str:
+    return ", ".join(f"{rank}-D {dtype} {name}" for name, dtype, rank in forms) or "no arrays"
 
 
 @dataclass(frozen=True)

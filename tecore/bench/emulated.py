@@ -82,7 +82,7 @@ class Emulator:
             raise LookupError("its weights are not packed by a kernel")
         calls.on_kernel(sample, main, self._kernel)()
         sample.verify(*(sample.arguments[name] for name in sample.outputs))
-        return f"{main.record.micro_kernel}, emulated"
+        return ", ".join(filter(None, [main.record.micro_kernel, "emulated"]))
 
     def _kernel(self, spec: Spec, like: _Kernel | None = None) -> _Kernel:
         alike = [

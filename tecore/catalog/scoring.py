@@ -119,7 +119,7 @@ class _ScoreTracer(Tracer):
             self._symbol("key", position),
         )
         given = {each.name: self._argument(each, by_name) for each in arguments}
-        returned = function(*leading, **given)
+        returned = self.call(function, *leading, **given)
         try:
             results = self._results(returned)
         except RecursionError:

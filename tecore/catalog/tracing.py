@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from tecore.catalog.branches import refusing_branches
 from tecore.catalog.graph import Argument, Graph, Node, Output, Read, varies
 from tecore.catalog.lazy import Expr, te, tirx
 
@@ -49,7 +50,7 @@ def trace(
     """Call `function` on symbols, with None for the arrays in `absent`."""
     tracer = Tracer(name)
     given = {each.name: None if each.name in absent else tracer.symbol(each) for each in arguments}
-    returned = function(**given)
+    returned = tracer.call(function, **given)
     is_tuple = isinstance(returned, tuple | list)
     values = list(returned) if is_tuple else [returned]
     if not 0 < len(values) <= MAX_PARAMETERS - len(arguments):
@@ -106,6 +107,11 @@ class Tracer:
         self._variables[handle_of(variable)] = self._node("scalar", "float32", text=argument.name)
         self._seen[handle_of(variable), self._once] = self._variables[handle_of(variable)], variable
         return variable
+
+    def call(self, function: Callable[..., Any], /, *symbols: Any, **named: Any) -> Any:
+        why = "Python cannot branch on a TE value; use te.if_then_else, te.all and te.any"
+        with refusing_branches(lambda condition: self._refusal(condition, self._once, why)):
+            return function(*symbols, **named)
 
     def result(self, returned: Any) -> Output:
         if isinstance(returned, te.TensorSlice):

@@ -161,6 +161,10 @@ def test_a_value_that_the_function_reads_is_followed(rng):
         (lambda z, h, q, k, t: q < k, "`query < key`: the result must be float32"),
         (lambda z, h, q, k, t: te.compute((3,), lambda j: t[j])[k], "only its arguments"),
         (lambda z, h, q, k, t: (z, z), "returns tuple"),
+        (lambda z, h, q, k, t: -z if h == 0 else z, "`head == 0`: Python cannot branch"),
+        (lambda z, h, q, k, t: z if t[q] != t[k] else -INF, r"`t\[query\] != t\[key\]`: Python"),
+        (lambda z, h, q, k, t: z if t[k] else -INF, r"`t\[key\]`: Python"),
+        (lambda z, h, q, k, t: te.if_then_else(q < k or k < 4, z, 0.0), "`query < key`: Python"),
     ],
 )
 def test_what_cannot_be_compiled_is_named(function, message, rng):
@@ -243,5 +247,11 @@ def test_a_library_serves_c_and_python_without_the_source(tmp_path):
         value = np.float32([1, 2, 4]).repeat(8).reshape(3, 1, 8)
         options = {"score": score, "documents": np.int32([0, 1, 1])}
         print(*tecore.attention(0 * value, value, value, **options)[:, 0, 0])
+        try:
+            score.like(documents=np.arange(3))
+        except TypeError as error:
+            print(error)
     """
-    assert run(sys.executable, "-c", script).split() == ["1.0", "2.0", "3.0"]
+    result, refusal = run(sys.executable, "-c", script).splitlines()
+    assert result == "1.0 2.0 3.0"
+    assert refusal.endswith("for 1-D int32 documents, not for 1-D int64 documents")
