@@ -107,6 +107,15 @@ class Fields:
             raise self.wrong(key, f"a list of {length} entries")
         return list(value)
 
+    def integers(self, key: str) -> list[int]:
+        """One whole number or a list of them, however each is written; none if it is absent."""
+        value = self.get(key, [])
+        listed = value if isinstance(value, list) else [value]
+        numbers = [Fields({key: each}).literal(key) for each in listed]
+        if not all(type(each) in (int, float) and each % 1 == 0 for each in numbers):
+            raise self.wrong(key, "a whole number, or a list of them")
+        return list(map(int, numbers))
+
     def unsupported(self, key: str, supported: str = "") -> ValueError:
         found = reprlib.repr(self.values[key])
         only = f"; only {supported}" if supported else ""

@@ -240,6 +240,9 @@ def _unknown_name(name: str) -> ValueError:
 
 
 def _not_found(path: Path, advice: str = "") -> FileNotFoundError:
+    files = sorted(name for name in _entries(path.parent) if name.endswith(".gguf"))
+    if files and path.name == CONFIG:
+        advice += f" To open a GGUF file, name it: {', '.join(files[:8])}"
     close = _respelled(path)
     hint = f" Did you mean {close}?" if close else ""
     return FileNotFoundError(f"{path} does not exist.{hint}{advice}")

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from tecore.models.fields import Fields
 from tecore.models.sources import Source, read_json
 from tecore.text.vocabulary import SPACE, Vocabulary, added_token, sentencepiece_decoder
 
@@ -39,14 +40,9 @@ def read_vocabulary(source: Source) -> Vocabulary:
 
 def end_tokens(source: Source) -> frozenset[int]:
     config, settings = _settings(source, "config.json"), _settings(source, "tokenizer_config.json")
-    found = set()
-    for fields in _settings(source, "generation_config.json"), config, config.get("text_config"):
-        ids = (fields or {}).get("eos_token_id")
-        if ids is not None:
-            found = set(ids if isinstance(ids, list) else [ids])
-            break
-    if not all(isinstance(each, int) for each in found):
-        raise ValueError(f"eos_token_id is {ids!r:.80}; wanted an integer or a list of them")
+    holders = _generation(source), Fields(config), Fields(config).section("text_config")
+    holder = next((each for each in holders if "eos_token_id" in each), holders[0])
+    found = set(holder.integers("eos_token_id"))
     # A model that was tuned for chat often names its new end token only here.
     if spelling := _roles(source, settings).get("eos_token"):
         tokens = _listed_tokens(settings)
@@ -56,8 +52,12 @@ def end_tokens(source: Source) -> frozenset[int]:
     return frozenset(found)
 
 
-def suppressed_tokens(source: Source) -> Any:
-    return _settings(source, "generation_config.json").get("suppress_tokens")
+def suppressed_tokens(source: Source) -> list[int]:
+    return _generation(source).integers("suppress_tokens")
+
+
+def _generation(source: Source) -> Fields:
+    return Fields(_settings(source, "generation_config.json"), "generation_config.json: ")
 
 
 def _llamas_spaces(settings: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from tecore.models.checkpoints.gguf_file import gguf_parts
 from tecore.models.checkpoints.gguf_reader import read_gguf
+from tecore.models.fields import Fields
 from tecore.models.sources import Source
 from tecore.text.splitting import SPLITTINGS, Splitting
 from tecore.text.vocabulary import SPACE, Vocabulary, added_token, replacing, sentencepiece_decoder
@@ -113,8 +114,9 @@ def end_tokens(source: Source) -> frozenset[int]:
     return frozenset(token for token in found if token is not None)
 
 
-def suppressed_tokens(source: Source) -> Any:
-    return _metadata(source).get("tokenizer.ggml.suppress_tokens")
+def suppressed_tokens(source: Source) -> list[int]:
+    key = "tokenizer.ggml.suppress_tokens"
+    return Fields({key: _metadata(source).get(key)}).integers(key)
 
 
 def _metadata(source: Source) -> Mapping[str, Any]:

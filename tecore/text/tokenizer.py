@@ -14,7 +14,6 @@ from types import ModuleType
 from typing import Any
 
 from tecore.models.checkpoints import naming
-from tecore.models.fields import Fields
 from tecore.models.sources import Source, locate
 from tecore.text import folder_vocabulary, gguf_vocabulary
 from tecore.text.template import ChatTemplate
@@ -143,8 +142,7 @@ def end_tokens(source: Source) -> frozenset[int]:
 def suppressed_tokens(source: Source) -> list[int]:
     """The ids that a model's files say must never be drawn, such as those that close an image."""
     with _reading(source):
-        listed = Fields({"suppress_tokens": _reader(source).suppressed_tokens(source)})
-        return listed.items("suppress_tokens", int)
+        return _reader(source).suppressed_tokens(source)
 
 
 class _Library:
@@ -197,6 +195,8 @@ def _located(source: str | os.PathLike[str] | Source) -> Source:
 
 
 def _reader(source: Source) -> ModuleType:
+    if not source.repository:
+        source.file()  # a model that has been removed must not pass for one without end tokens
     return gguf_vocabulary if source.is_gguf else folder_vocabulary
 
 

@@ -51,6 +51,12 @@ def test_what_is_no_model_is_named(name, start, message, tmp_path):
         open_checkpoint(locate(tmp_path / name))
 
 
+def test_a_folder_of_gguf_files_lists_them(tmp_path):
+    (tmp_path / "small.gguf").touch()
+    with pytest.raises(FileNotFoundError, match=r"name it: small\.gguf"):
+        locate(tmp_path)
+
+
 def test_a_clone_without_git_lfs(tmp_path):
     shutil.copy(DATA / "gptq-4" / "config.json", tmp_path)
     (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")

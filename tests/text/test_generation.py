@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 import tracemalloc
 import types
 from pathlib import Path
@@ -101,6 +102,20 @@ def test_suppressed_tokens_are_never_drawn(decoder, draft, tmp_path):
     assert [*PROMPT, *found] == text
     file = write_gguf(tmp_path / "m.gguf", {"suppress_tokens": listed})
     assert suppressed_tokens(locate(file)) == listed
+
+
+def test_a_model_whose_files_are_gone_does_not_lose_its_end_tokens_in_silence(tmp_path):
+    decoder = open_model(write_model(tmp_path / "model"))
+    shutil.rmtree(tmp_path / "model")
+    with pytest.raises(FileNotFoundError, match=r"config\.json does not exist"):
+        decoder.generate(PROMPT)
+
+
+def test_steps_for_logits_and_for_hidden_states_are_each_recorded_once(decoder, monkeypatch):
+    for hidden in False, True:
+        decoder.extend([decoder.sequence()], [PROMPT], hidden=hidden)
+    monkeypatch.setattr(decoder, "_new_step", None)
+    assert logits_after(decoder, PROMPT).shape == (len(ID),)
 
 
 def test_a_seed_gives_the_same_tokens_with_any_drafts(decoder, draft):

@@ -240,6 +240,12 @@ print(render("{{ 1 + 1 }}", {}))
     assert (done.stdout.split(), done.stderr) == (["first", "2", "2"], "")
 
 
+@pytest.mark.parametrize("written", [[2, 7], ["2", "7"], [2.0, 7.0]])
+def test_end_tokens_may_be_written_as_a_configs_other_numbers(tmp_path, written):
+    (write_folder(tmp_path) / "config.json").write_text(json.dumps({"eos_token_id": written}))
+    assert Tokenizer(tmp_path).end_tokens == {2, 7, ID["<|im_end|>"]}
+
+
 def test_any_part_of_a_split_gguf_names_its_tokenizer(tmp_path):
     write_gguf(tmp_path / "m-00001-of-00002.gguf", BYTE_LEVEL)
     tokenizer = Tokenizer(write_gguf(tmp_path / "m-00002-of-00002.gguf", {}))
