@@ -74,12 +74,12 @@ class Source:
             raise
 
     def _download(self, name: str) -> Path:
-        with _asking_the_hub(self.name, f"the {name}") as hub:
+        with asking_the_hub(self.name, f"the {name}") as hub:
             return Path(hub.hf_hub_download(self.repository, name, revision=self.revision))
 
 
 @contextlib.contextmanager
-def _asking_the_hub(model: str, wanted: str) -> Iterator[Any]:
+def asking_the_hub(model: str, wanted: str) -> Iterator[Any]:
     """Yields the Hub's client, and turns its errors into ValueError."""
     try:
         import huggingface_hub
@@ -204,7 +204,7 @@ def _tagged(source: Source, tag: str) -> str:
 def _files_on_hub(source: Source) -> list[str]:
     """A repository's files; without a network, those that were downloaded before."""
     try:
-        with _asking_the_hub(source.name, "the list of files") as hub:
+        with asking_the_hub(source.name, "the list of files") as hub:
             names = hub.list_repo_files(source.repository, revision=source.revision)
     except ValueError as error:
         if not (error.__cause__ and (names := _downloaded_files(source))):

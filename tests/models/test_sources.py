@@ -14,10 +14,12 @@ from urllib.parse import urlparse
 import numpy as np
 import pytest
 from fuzzing import with_one_oddity
+from safetensors.numpy import save
 
 from tecore.models import read_model
 from tecore.models.checkpoints import open_checkpoint
 from tecore.models.checkpoints.safetensors_files import read_safetensors
+from tecore.models.presets import PRESET_CONFIGS
 from tecore.models.sources import locate
 
 DATA = Path(__file__).parent / "data"
@@ -121,10 +123,14 @@ FILES = [
     "Q8_0/m-Q8_0-00002-of-00002.gguf",
     "Q8_0/m-Q8_0-00001-of-00002.gguf",
 ]
+FLOATS = {
+    "config.json": json.dumps(PRESET_CONFIGS["smollm2-135m"]).encode(),  # which names no dtype
+    "model.safetensors": save({"matrix": np.ones(9, "f2"), "norm": np.ones(3, "f4")}),
+}
 
 
 class Hub(BaseHTTPRequestHandler):
-    """One repository, org/m, each of whose files is the same model."""
+    """The repository org/m, each of whose files is the same model, and org/floats."""
 
     def answer(self):
         path, status, body = urlparse(self.path).path, 200, b""
@@ -133,11 +139,13 @@ class Hub(BaseHTTPRequestHandler):
             body = json.dumps(entries).encode()
         elif path.startswith("/org/m/resolve/") and path.split("/", 5)[5] in FILES:
             body = (DATA / "llama.gguf").read_bytes()
+        elif path.startswith("/org/floats/resolve/") and (name := Path(path).name) in FLOATS:
+            body = FLOATS[name]
         else:
             status = 404
         self.send_response(status)
         self.send_header("X-Repo-Commit", "a" * 40)
-        self.send_header("ETag", '"same"')
+        self.send_header("ETag", f'"{len(body)}"')
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body * (self.command == "GET"))
@@ -148,8 +156,30 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
-def test_a_repository_and_a_tag(tmp_path):
+def online_and_offline(code, tmp_path):
+    """The lines that it prints beside the stand-in, and then with only what it downloaded."""
     pytest.importorskip("huggingface_hub")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "NO_PROXY": "127.0.0.1"}
+        hub |= {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_TOKEN": ""}
+        try:
+            return [python(code, **hub, HF_HUB_OFFLINE=flag) for flag in "01"]
+        finally:
+            server.shutdown()
+
+
+def test_a_repositorys_kernels_are_for_the_dtype_of_its_weights(tmp_path):
+    code = """
+from tecore.models.decoder import network_of
+from tecore.models.sources import locate
+print(*{matrix.format for each in network_of("org/floats").weights for matrix in each.matrices})
+locate("org/floats").file("model.safetensors")
+"""
+    assert online_and_offline(code, tmp_path) == [["float16"]] * 2
+
+
+def test_a_repository_and_a_tag(tmp_path):
     code = """
 from tecore.models import read_model
 from tecore.models.sources import locate
@@ -160,14 +190,7 @@ for name in "hf:org/m:F16", "org/m:q8_0", "org/m:Q4_K", "org/other:F16":
     except ValueError as error:
         print(str(error).splitlines()[0])
 """
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "NO_PROXY": "127.0.0.1"}
-        hub |= {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_TOKEN": ""}
-        try:
-            online, offline = (python(code, **hub, HF_HUB_OFFLINE=flag) for flag in "01")
-        finally:
-            server.shutdown()
+    online, offline = online_and_offline(code, tmp_path)
     assert online[:3] == ["2", "m-F16.gguf", FILES[-1]]
     assert "no GGUF file of type Q4_K" in online[3] and "m-q4_k_m.gguf" in online[3]
     assert "cannot get the list of files of 'org/other:F16'" in online[4]

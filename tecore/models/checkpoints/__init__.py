@@ -12,7 +12,7 @@ from tecore.models.checkpoints.adapters import GgufAdapter, PeftAdapter
 from tecore.models.checkpoints.base import Checkpoint
 from tecore.models.checkpoints.declared import DeclaredCheckpoint
 from tecore.models.checkpoints.gguf_file import GgufCheckpoint
-from tecore.models.checkpoints.hf_folder import INDEX, WEIGHTS, FolderCheckpoint
+from tecore.models.checkpoints.hf_folder import INDEX, WEIGHTS, FolderCheckpoint, dtype_on_hub
 from tecore.models.file_kinds import LFS_POINTER, DamagedError, kind_of
 from tecore.models.sources import ADAPTER_CONFIG, Source, locate
 
@@ -57,7 +57,11 @@ def describe_checkpoint(source: Source) -> Checkpoint:
     """As `open_checkpoint`, but from config.json alone unless the weights are at hand."""
     if source.is_gguf or _has_weights(source):
         return open_checkpoint(source)
-    return DeclaredCheckpoint(source.config())
+    config = source.config()
+    # A config may name no dtype, or another than that of its weights.
+    if source.repository and (dtype := dtype_on_hub(source)):
+        config["dtype"] = dtype
+    return DeclaredCheckpoint(config)
 
 
 def _has_weights(source: Source) -> bool:

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from tecore.models.checkpoints.base import Checkpoint, ExpertLayout
-from tecore.models.checkpoints.safetensors_files import Tensors, is_of_another_part
+from tecore.models.checkpoints.safetensors_files import (
+    Tensors,
+    is_of_another_part,
+    read_safetensors,
+)
 from tecore.models.config import quantization_config
 from tecore.models.fields import Fields
 from tecore.models.matrices import Floats, Matrix, Rows, by_expert, in_turn, stacked_experts
 from tecore.models.quantization import Fp8Scheme, Mxfp4, read_scheme
-from tecore.models.sources import Source, read_json
-from tecore.models.tensors import FLOATS
+from tecore.models.sources import Source, asking_the_hub, read_json
+from tecore.models.tensors import DTYPES, FLOATS
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _CONVOLUTIONS = ".conv1d.weight", ".conv.weight"
@@ -202,14 +208,38 @@ def _older_quantization(source: Source, tensors: Iterable[str]) -> Fields:
     return Fields(source.config() if "scales" in kinds else {}).section("quantization")
 
 
+def _shards(index: Path) -> Counter[str]:
+    """Each file's count of tensors."""
+    names = Fields(read_json(index), f"{INDEX}: ").section("weight_map").values.values()
+    if not names or not all(isinstance(x, str) and x == Path(x).name != "" for x in names):
+        raise ValueError(f"{INDEX}: weight_map must name files that lie beside it")
+    return Counter(names)
+
+
+@functools.cache
+def dtype_on_hub(source: Source) -> str | None:
+    """The float type of most of a repository's weights, from one file's header, if it has one."""
+    try:
+        index = source.find(INDEX)
+        name = _shards(index).most_common(1)[0][0] if index else WEIGHTS
+        place = {"repo_id": source.repository, "filename": name, "revision": source.revision}
+        with asking_the_hub(source.name, f"the header of {name}") as hub:
+            if isinstance(path := hub.try_to_load_from_cache(**place), str):
+                arrays = read_safetensors(Path(path)).values()
+                counts = {x: sum(a.size for a in arrays if a.dtype == DTYPES[x]) for x in FLOATS}
+            else:
+                counts = hub.parse_safetensors_file_metadata(**place).parameter_count
+    except ValueError:  # it may hold no safetensors, or be out of reach
+        return None
+    stored = [kind for kind in FLOATS if counts.get(kind)]
+    return FLOATS[max(stored, key=counts.__getitem__)] if stored else None
+
+
 def _weight_files(source: Source) -> list[Path]:
     if single := source.find(WEIGHTS):
         return [single]
     if index := source.find(INDEX):
-        names = Fields(read_json(index), f"{INDEX}: ").section("weight_map").values.values()
-        if not names or not all(isinstance(x, str) and x == Path(x).name != "" for x in names):
-            raise ValueError(f"{INDEX}: weight_map must name files that lie beside it")
-        return [source.file(name) for name in sorted(set(names))]
+        return [source.file(name) for name in sorted(_shards(index))]
     if source.repository:
         return [source.file(WEIGHTS)]  # which fails, with the Hub's reason
     found = list(Path(source.main).parent.glob("*.safetensors"))
