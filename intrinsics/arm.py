@@ -55,6 +55,16 @@ def _smmla(acc: Expr, a: Expr, b: Expr) -> Expr:
     return ir.llvm("aarch64.neon.smmla", "int32x4", acc, a, b)
 
 
+def _smmla_one_row(acc: Expr, a: Expr, b: Expr) -> Expr:
+    """Beside a row of zeros, first below it and then above, a row fills all four lanes."""
+    zeros, (left, right) = ir.splat(0, 8, "int8"), halves(b)
+    return _smmla(_smmla(acc, ir.concat([a, zeros]), left), ir.concat([zeros, a]), right)
+
+
+def _mla(total: Expr, acc: Expr, multipliers: Expr) -> Expr:
+    return total + acc * multipliers
+
+
 def _sdot(acc: Expr, a: Expr, b: Expr) -> Expr:
     broadcast = ir.bits(ir.splat(ir.bits(a, "int32"), 4), "int8")
     return ir.llvm("aarch64.neon.sdot", "int32x4", acc, b, broadcast)
@@ -68,8 +78,11 @@ def _smlal(acc: Expr, a: Expr, b: Expr) -> Expr:
 
 
 BFMMLA = Instruction("neon-bfmmla", "bfloat16", "bfloat16", 2, 2, 4, _bfmmla)
-SMMLA = Instruction("neon-smmla", "int8", "int8", 2, 2, 8, _smmla)
-SDOT = Instruction("neon-sdot", "int8", "int8", 1, 4, 4, _sdot, a_lanes=4)
+SMMLA = Instruction("neon-smmla", "int8", "int8", 2, 2, 8, _smmla, add_scaled=_mla)
+SMMLA_ONE_ROW = replace(
+    SMMLA, name="neon-smmla-one-row", rows=1, columns=4, implement=_smmla_one_row
+)
+SDOT = Instruction("neon-sdot", "int8", "int8", 1, 4, 4, _sdot, a_lanes=4, add_scaled=_mla)
 SMLAL = Instruction("neon-smlal", "int16", "int8", 1, 8, 1, _smlal)
 
 
@@ -101,8 +114,9 @@ def micro_kernels(target: Target, dtype: str) -> list[MicroKernel]:
 def grouped_kernels(target: Target) -> list[MicroKernel]:
     # Of 32 registers, unpacking takes 16 accumulators, 4 or 2 of weights, as many of packed bytes,
     # and 4 or 8 of activations. Afterwards, 12 accumulators leave room for their float32 totals.
+    matrix = MicroKernel(SMMLA, 8, 8, 4, 24, unpacking_tile=(8, 8), scaling_tile=(6, 8))
     kernels = {
-        "i8mm": MicroKernel(SMMLA, 8, 8, 4, 24, unpacking_tile=(8, 8), scaling_tile=(6, 8)),
+        "i8mm": replace(matrix, one_row=SMMLA_ONE_ROW),
         "dotprod": MicroKernel(SDOT, 4, 16, 4, 24, unpacking_tile=(8, 8), scaling_tile=(3, 16)),
     }
     plain = MicroKernel(replace(SMLAL, b_dtype="uint8"), 4, 16, 4, 24, unpacking_tile=(4, 8))

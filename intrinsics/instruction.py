@@ -30,9 +30,11 @@ class Instruction:
     # With 2, the accumulator holds a row's even columns and then its odd ones.
     ways: int = 1
     a_lanes: int = 1  # consecutive steps of A in a register, where the instruction can pick one
-    # Where the accumulator holds each sum as two int16 halves: (total, acc, multipliers) -> total,
-    # which adds each half, times its int16 multiplier, to an int32.
-    widen: Callable[[Expr, Expr, Expr], Expr] | None = None
+    # (total, acc, multipliers) -> total + acc * multipliers, in int32, where that is cheap.
+    add_scaled: Callable[[Expr, Expr, Expr], Expr] | None = None
+    # Whether the accumulator holds each sum as two int16 halves. Each has a multiplier of its own,
+    # and `add_scaled` widens them.
+    in_halves: bool = False
 
     @property
     def acc_dtype(self) -> str:
@@ -45,7 +47,7 @@ class Instruction:
 
     def exact_depth(self, largest_b: int) -> int:
         """How many products with activations of -127 to 127 cannot overflow the accumulator."""
-        if self.widen is None:
+        if not self.in_halves:
             return (2**31 - 1) // (127 * largest_b)
         return (2**15 - 1) // (127 * largest_b) // 2 * self.depth
 
@@ -69,6 +71,8 @@ class MicroKernel:
     value_spans_block: bool = False  # a V panel runs through a whole block, not 16 tokens
     unpacking_tile: tuple[int, int] = (0, 0)  # leaves registers to unpack grouped weights in
     scaling_tile: tuple[int, int] | None = None  # for those that are unpacked, with their totals
+    # For a single row, where `instruction` takes several. It reads the same operands.
+    one_row: Instruction | None = None
 
     @property
     def name(self) -> str:

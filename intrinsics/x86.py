@@ -168,9 +168,12 @@ def _pmaddubsw(isa: str, lanes: int) -> Instruction:
         return tirx.call_pure_extern(dtype, f"tecore_pmaddubsw{lanes}", acc, b, signed)
 
     def widen(total: Expr, acc: Expr, multipliers: Expr) -> Expr:
-        return tirx.call_pure_extern(dtype, f"tecore_pmaddwd{lanes}", total, acc, multipliers)
+        return tirx.call_pure_extern(
+            dtype, f"tecore_pmaddwd{lanes}", total, acc, ir.bits(multipliers, "int16")
+        )
 
-    return Instruction(f"{isa}-pmaddubsw", "int8", "uint8", 1, lanes, 4, implement, widen=widen)
+    plain = Instruction(f"{isa}-pmaddubsw", "int8", "uint8", 1, lanes, 4, implement)
+    return replace(plain, add_scaled=widen, in_halves=True)
 
 
 def _pmaddwd(isa: str, lanes: int, b_dtype: str = "int8") -> Instruction:

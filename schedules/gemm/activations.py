@@ -3,7 +3,8 @@
 They lie as [slice of K][block of an instruction's rows][chunk][codes, then words], so a tile finds
 all its rows at fixed distances. The codes are [step][row][depth]. The words are [word][row]: the
 chunk's scale; what each of its integer sums starts from; and for weights with an offset, the sum of
-each span.
+each span. Where a block of chunks is scaled in integers, those sums are written as two digits of
+int8, which the last words of its first chunks hold, step after step.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from tecore.ir import Expr, Pointer
 
 ROUNDER_BITS = 0x4B400000  # adding an integer below 2^22 to these bits adds it to the float
 SLICE = 16  # chunks
+BASE = 128  # of the two digits of a span's sum
 _BOUNDED = 16  # activations, each half of which keeps to `Format.activation_bound`
 _SMALLEST_SCALE = 2.0**-126  # its reciprocal is still finite
 
@@ -45,8 +47,15 @@ class Activations:
 
     @property
     def scales_integers(self) -> bool:
-        """Whether the weights' small integer scales are applied as 16-bit sums are widened."""
-        return self.format.activation_span > CHUNK and self.instruction.widen is not None
+        """Whether the weights' small integer scales are applied to the integer sums."""
+        return self.format.activation_span > CHUNK and self.instruction.add_scaled is not None
+
+    @property
+    def digit_steps(self) -> int:
+        """The steps of the instruction that take one digit of each sum in a block."""
+        if not (self.scales_integers and self.format.has_offset):
+            return 0
+        return self.format.activation_span // self.format.span // self.instruction.depth
 
     @property
     def run(self) -> int:
@@ -59,7 +68,8 @@ class Activations:
 
     @property
     def has_starts(self) -> bool:
-        return not self.scales_integers or self.format.zero != 0
+        """Even zeros are loaded, where clearing a register would take a pipe."""
+        return not self.scales_integers or self.format.zero != 0 or not self.unit.copies_freely
 
     @property
     def chunk_bytes(self) -> int:
@@ -82,12 +92,17 @@ class Activations:
         return self.run if self.scales_integers and self.has_starts else self.format.span
 
     @property
+    def _starts_in_halves(self) -> bool:
+        return self.scales_integers and self.has_starts and self.instruction.in_halves
+
+    @property
     def _parts(self) -> int:
         return CHUNK // self._part
 
     @property
     def _word_count(self) -> int:
-        return 1 + self._parts * (self.has_starts + self.format.has_offset)
+        totals = 1 if self.digit_steps else self._parts * self.format.has_offset
+        return 1 + self._parts * self.has_starts + totals
 
     @property
     def _copies(self) -> int:
@@ -100,13 +115,23 @@ class Activations:
 
     def step(self, chunk: Pointer, k: int) -> Expr:
         """The instruction's operand at weight `k`, which is loaded where it is used."""
-        instruction = self.instruction
-        lanes, nth = instruction.rows * instruction.depth, k // instruction.depth
-        # An instruction that can pick a lane shares one load among several steps.
-        first, within = divmod(nth, instruction.a_lanes)
-        count = instruction.a_lanes * lanes
-        codes = chunk.view(instruction.a_dtype)
-        loaded = tirx.BufferLoad(codes.declare(), codes.lanes(first * count, count))
+        codes, size = chunk.view(self.instruction.a_dtype), self._load_lanes
+        load, within = divmod(k // self.instruction.depth, self.instruction.a_lanes)
+        return self._operand(codes + load * size, within)
+
+    def digits(self, first: Pointer, step: int) -> Expr:
+        """The same for a block's sums, given its first chunk: their high digits, then the low."""
+        load, within = divmod(step, self.instruction.a_lanes)
+        return self._operand(self._digits(first, load), within)
+
+    @property
+    def _load_lanes(self) -> int:
+        """An instruction that can pick a lane shares one load among several steps."""
+        return self.instruction.a_lanes * self.instruction.rows * self.instruction.depth
+
+    def _operand(self, start: Pointer, within: int) -> Expr:
+        lanes = self.instruction.rows * self.instruction.depth
+        loaded = tirx.BufferLoad(start.declare(), start.lanes(0, self._load_lanes))
         return ir.pick(loaded, range(within * lanes, (within + 1) * lanes))
 
     def scale(self, chunk: Pointer) -> Expr:
@@ -121,6 +146,10 @@ class Activations:
         """The sum of a span's activations, for weights with an offset."""
         word = 1 + self._parts * self.has_starts + k // self._part
         return self._spread(self._words(chunk, word, "float32"))
+
+    def _digits(self, first: Pointer, load: int) -> Pointer:
+        chunk = first + load * self.instruction.rows * self.chunk_bytes
+        return self._words(chunk, self._word_count - 1, "int8")
 
     def _words(self, chunk: Pointer, word: int, dtype: str) -> Pointer:
         before = self._code_bytes + 4 * self._copies * word
@@ -139,7 +168,7 @@ class Activations:
         It takes a chunk for each lane at a time, so that one tree of shuffles reduces them all.
         """
         lanes, stride = self._lanes, self.instruction.rows * self.chunk_bytes
-        parts, count = self._parts, self._word_count
+        parts, count = self._parts, self._word_count - bool(self.digit_steps)
         inverses, words = ir.stack("float32", lanes), ir.stack("int32", count * lanes)
         partial = ir.stack("uint32", parts * lanes * lanes)
 
@@ -168,12 +197,18 @@ class Activations:
                 where = source + nth * CHUNK, inverses[nth], packed + nth * stride, row
                 for part, sums in enumerate(self._store_codes(*where)):
                     partial.store((part * lanes + nth) * lanes, sums)
-            for part in range(parts):
-                for nth, word in enumerate(self._part_words(reduced(tirx.Add, part), scale)):
+            totals = [ir.let(ir.bits(reduced(tirx.Add, part), "int32")) for part in range(parts)]
+            for part, total in enumerate(totals):
+                for nth, word in enumerate(self._part_words(total, scale)):
                     words.store((1 + nth * parts + part) * lanes, word)
+            if self.digit_steps:
+                self._store_digits(totals, packed, row)
             for nth, word in itertools.product(range(lanes), range(count)):
                 copies = ir.splat(words[word * lanes + nth], self._copies)
-                self._words(packed + nth * stride, word, "int32").store(row * self._copies, copies)
+                room = self._words(packed + nth * stride, word, "int32")
+                room.store(row * self._copies, copies)
+                if self.instruction.rows > 1:  # a single row's tile reads the last row's lanes too
+                    room.store((self.instruction.rows - 1) * self._copies, copies)
 
     @property
     def _lanes(self) -> int:
@@ -206,7 +241,7 @@ class Activations:
         lanes = self._lanes
         excess = ir.splat(self._part // lanes * ROUNDER_BITS % 2**32, lanes, "uint32")
         sums = [_folded(tirx.Add, pieces(p, lanes)) - excess for p in pieces(rounded, self._part)]
-        if self.scales_integers and self.has_starts:
+        if self._starts_in_halves:
             # As in the accumulator, the last two of each four go to the upper half.
             shifts = ir.concat([tirx.const(lane % 4 // 2 * 16, "uint32") for lane in range(lanes)])
             return [each << shifts for each in sums]
@@ -214,16 +249,31 @@ class Activations:
 
     def _part_words(self, sums: Expr, scale: Expr) -> list[Expr]:
         """The start and the total, as far as the weights need them."""
-        lanes, form, sums = self._lanes, self.format, ir.let(ir.bits(sums, "int32"))
-        rounder = ir.splat(ROUNDER_BITS, lanes, "int32")
+        lanes, form = self._lanes, self.format
+        rounder = ir.splat(0 if self.scales_integers else ROUNDER_BITS, lanes, "int32")
+        if self.digit_steps:
+            return [rounder] * self.has_starts
         if form.has_offset:
-            return [*[rounder] * self.has_starts, ir.bits(cast(sums, "float32") * scale, "int32")]
+            return [rounder, ir.bits(cast(sums, "float32") * scale, "int32")]
+        if not self.has_starts:
+            return []
         assert isinstance(form.zero, int)
         share = ir.let(ir.splat(self.shift - form.zero, lanes, "int32") * sums)
-        if not self.scales_integers:
+        if not self._starts_in_halves:
             return [rounder + share]
         # A negative lower half has borrowed from the upper one.
         return [share + (share & ir.splat(0x8000, lanes, "int32")) * ir.splat(2, lanes, "int32")]
+
+    def _store_digits(self, totals: Sequence[Expr], first: Pointer, row: Expr) -> None:
+        """`totals` has a vector for each part of a chunk, with a lane for each chunk."""
+        parts, depth, count = len(totals), self.instruction.depth, len(totals) * self._lanes
+        sums = ir.let(ir.pick(totals, (n % parts * self._lanes + n // parts for n in range(count))))
+        base = ir.splat(BASE, count, "int32")
+        high = ir.let((sums + ir.splat(BASE // 2, count, "int32")) // base)
+        digits = ir.let(cast(ir.concat([high, sums - high * base]), "int8"))
+        for step, piece in enumerate(pieces(digits, depth)):
+            load, within = divmod(step, self.instruction.a_lanes)
+            self._digits(first, load).store((within * self.instruction.rows + row) * depth, piece)
 
 
 def _scale(peaks: Expr, steps: int) -> Expr:

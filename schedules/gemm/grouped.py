@@ -242,15 +242,17 @@ class GroupedProduct(Product):
         with ir.loop(tirx.min(block, self._chunks(self.k) - start)) as nth:
             sources = self._readers(strip, ir.let(start + nth))
             for source, target in zip(sources, self._buffer_readers(buffer, nth), strict=True):
-                target.copy(source)
+                target.copy(source, self.activations)
 
     def _tiles(self, shape: TileShape, unpacked: bool) -> list[GroupedTile]:
         """A widened tile runs as several usual ones, which keeps fewer bytes in registers."""
-        usual = shape.columns if unpacked else self.context.knob("decode_columns")
-        part = TileShape(shape.rows, usual)
+        instruction, usual = self.instruction, self.context.knob("decode_columns")
+        if shape.rows == 1 and self.kernel.one_row:  # with as many accumulators as a block of rows
+            instruction, usual = self.kernel.one_row, usual * instruction.rows
+        part = TileShape(shape.rows, shape.columns if unpacked else min(usual, shape.columns))
         # Totals stay in registers where they leave enough for the operands.
         copies = (2 if unpacked else 3) if self.kernel.scaling_tile else 4
-        spacious = self.kernel.fits(copies * shape.rows, shape.columns)
+        spacious = self._has_room(shape, (copies - 1) * shape.rows)
         kind = IntegerScaledTile if self.activations.scales_integers else FloatScaledTile
         starts = range(0, 8 * shape.rows * shape.columns, 8 * part.rows * part.columns)
         memory = [None if spacious else self.scratch.own[0] + at for at in starts]
@@ -260,7 +262,9 @@ class GroupedProduct(Product):
             packed_bytes=len(panels.planes) > 1 or not self._has_room(part, 3),
             activations=not self._has_room(part, 1),
         )
-        return [kind(self.activations, panels, part, each, pressure) for each in memory]
+        return [
+            kind(self.activations, instruction, panels, part, each, pressure) for each in memory
+        ]
 
     def _has_room(self, shape: TileShape, rows: int) -> bool:
         """Whether the accumulators of that many more rows would fit."""
@@ -311,6 +315,6 @@ class GroupedProduct(Product):
                     fetches = self._fetches(far[own], near[own])
                     tile.add_chunk(operands(part, stretch, base, nth), fetches)
             for part, tile in enumerate(tiles):
-                tile.end_block(partial(operands, part, stretch, base))
+                tile.end_block(operands(part, stretch, base, ir.index(0)))
         for part, tile in enumerate(tiles):
             tile.totals.store(partial(result, part))

@@ -11,9 +11,10 @@ from tecore import ir
 from tecore.catalog.grouped_product import Blocking
 from tecore.formats.format import CHUNK
 from tecore.formats.panels import Panels
+from tecore.intrinsics import Instruction
 from tecore.intrinsics.portable import ROUNDER, cast, multiply_add, pieces
 from tecore.ir import Expr, Pointer
-from tecore.schedules.gemm.activations import Activations
+from tecore.schedules.gemm.activations import BASE, Activations
 from tecore.schedules.gemm.grouped_schedule import Place, lowered_tile
 from tecore.schedules.gemm.tile import Accumulators
 from tecore.schedules.gemm.tile_shapes import TileShape
@@ -48,13 +49,14 @@ class GroupedTile(ABC):
     def __init__(
         self,
         activations: Activations,
+        instruction: Instruction,
         panels: Panels,
         shape: TileShape,
         memory: Pointer | None,
         pressure: Pressure,
     ) -> None:
         self._activations, self._shape, self._pressure = activations, shape, pressure
-        self._instruction = instruction = activations.instruction
+        self._instruction = instruction
         self._unit, self._format, self._panels = activations.unit, activations.format, panels
         self.totals = Accumulators(instruction, *shape, "float32", memory)
         later = None if memory is None else memory + 4 * shape.rows * shape.columns
@@ -73,8 +75,8 @@ class GroupedTile(ABC):
     def begin_block(self) -> None:  # noqa: B027
         """Before the chunks whose activations share a scale."""
 
-    def end_block(self, chunk: Callable[[Expr], Operands]) -> None:  # noqa: B027
-        """After them, given each by its place in the block."""
+    def end_block(self, first: Operands) -> None:  # noqa: B027
+        """After them, given the first."""
 
     def add_chunk(self, operands: Operands, fetches: Sequence[Fetch]) -> None:
         """The `fetches` are spread over the steps, since a burst of them would stall the
@@ -106,6 +108,20 @@ class GroupedTile(ABC):
         """Of a block of columns, and where in its panel the block begins."""
         panel, left = divmod(column * self._instruction.columns, self._readers[0].width)
         return self._readers[panel], left
+
+    def _by_lane(self, of_panel: Expr, left: int) -> Expr:
+        """From a value for each column of a panel, one for each lane of an accumulator."""
+        m, n = self._size.rows, self._size.columns
+        return ir.let(ir.pick(of_panel, (left + lane % n for lane in range(m * n))))
+
+    def _multiplier(self, value: int) -> Expr:
+        """A constant for the instruction's `add_scaled`."""
+        word = value * 0x10001 if self._instruction.in_halves else value
+        return ir.splat(word, self._size.rows * self._size.columns, "int32")
+
+    def _own_rows(self, operand: Expr) -> Expr:
+        """A single row's instruction takes only the first of a block of packed rows."""
+        return ir.pick(operand, range(self._size.rows * self._size.depth))
 
     def _start(self, place: Place) -> None:
         activations, size = self._activations, self._size
@@ -141,7 +157,7 @@ class GroupedTile(ABC):
         if self._pressure.activations and place.row and place.column == 0:
             self._unit.forget_memory()
         block = place.row, place.column
-        a = self._activations.step(self._rows[place.row], self._weight(place))
+        a = self._own_rows(self._activations.step(self._rows[place.row], self._weight(place)))
         self._sums[block] = self._unit.pin(
             place.value(self._sums[block], a, self._levels[block[1]])
         )
@@ -166,13 +182,13 @@ class FloatScaledTile(GroupedTile):
 
     @property
     def _starts_in_accumulator(self) -> bool:
-        return self._instruction.widen is None
+        return not self._instruction.in_halves
 
     def _scale(self, place: Place) -> None:
         activations, form = self._activations, self._format
         first, within = divmod(place.run * activations.run, form.span)
         k, is_last = first * form.span, within + activations.run == form.span
-        if self._instruction.widen and place.row == place.column == 0:
+        if self._instruction.in_halves and place.row == place.column == 0:
             self._widen(k, self._sums if is_last else self._partial, is_first=within == 0)
         if not is_last:
             return
@@ -193,7 +209,7 @@ class FloatScaledTile(GroupedTile):
 
     def _widen(self, k: int, into: Accumulators, is_first: bool) -> None:
         """All the sums at once, which frees the registers of their starts and of the ones."""
-        widen, ones = self._instruction.widen, ir.splat(1, 2 * self._size.columns, "int16")
+        widen, ones = self._instruction.add_scaled, self._multiplier(1)
         assert widen
         for block in itertools.product(range(len(self._rows)), range(self._size.column_blocks)):
             start = self._activations.start(self._rows[block[0]], k)
@@ -201,15 +217,14 @@ class FloatScaledTile(GroupedTile):
             into[block] = self._unit.pin(widen(before, self._sums[block], ones))
 
     def _read_scales(self, column: int, k: int) -> None:
-        (reader, left), m, n = self._reader(column), self._size.rows, self._size.columns
+        reader, left = self._reader(column)
         if left == 0:
             scales = reader.scale(k)
             self._of_panel = scales, reader.offset(k, scales) if self._format.has_offset else scales
         if self._pressure.scales:  # or each row's scale would hold a register
             self._unit.forget_memory()
-        lanes = [left + lane % n for lane in range(m * n)]
-        self._factor, self._offset = (ir.let(ir.pick(each, lanes)) for each in self._of_panel)
-        self._excess = ir.let(self._factor * ir.splat(-ROUNDER, m * n))
+        self._factor, self._offset = (self._by_lane(each, left) for each in self._of_panel)
+        self._excess = ir.let(self._factor * ir.splat(-ROUNDER, ir.lanes_of(self._factor)))
 
     def _scaled(self, biased: Expr) -> Expr:
         # The product of a scale and the rounder is exact if the scale has 22 bits or fewer.
@@ -219,8 +234,8 @@ class FloatScaledTile(GroupedTile):
 
 
 class IntegerScaledTile(GroupedTile):
-    """The instruction that widens 16-bit sums also applies the weights' small integer scales. So a
-    whole block stays in integers, and only `end_block` works in floats."""
+    """The weights' small integer scales are applied to the integer sums. So a whole block stays in
+    integers, and only `end_block` works in floats."""
 
     in_integers = True
 
@@ -230,42 +245,55 @@ class IntegerScaledTile(GroupedTile):
 
     def begin_block(self) -> None:
         self._partial.clear()
-        self._multipliers: dict[int, Expr] = {}  # by the block of columns
+        self._of_panels: dict[ChunkReader, Expr] = {}
 
     def _scale(self, place: Place) -> None:
-        widen, block = self._instruction.widen, (place.row, place.column)
-        assert widen
-        k = place.run * self._activations.run
-        if place.row == 0 and (k % self._format.span == 0 or self._pressure.packed_bytes):
-            self._multipliers[place.column] = self._readers[place.column].multipliers(k)
-        total = widen(self._partial[block], self._sums[block], self._multipliers[place.column])
+        instruction, block = self._instruction, (place.row, place.column)
+        assert instruction.add_scaled
+        k, (reader, left) = place.run * self._activations.run, self._reader(place.column)
+        if place.row == 0:
+            if left == 0 and (k % self._format.span == 0 or self._pressure.packed_bytes):
+                self._of_panels[reader] = reader.multipliers(k, instruction.in_halves)
+            self._multipliers = self._by_lane(self._of_panels[reader], left)
+        total = instruction.add_scaled(self._partial[block], self._sums[block], self._multipliers)
         self._partial[block] = self._unit.pin(total)
 
-    def end_block(self, chunk: Callable[[Expr], Operands]) -> None:
-        activations, form = self._activations, self._format
-        totals = Accumulators(self._instruction, *self._shape, "float32")
-        rows, readers = chunk(0)
-        for column, reader in enumerate(readers):
-            self._unit.forget_memory()
-            scale = reader.outer_scale(0)
-            for block, row in enumerate(rows):
-                scaled = cast(self._partial[block, column], "float32") * scale
-                total = multiply_add(scaled, activations.scale(row), self.totals[block, column])
-                totals[block, column] = self._unit.pin(total)
-        if form.has_offset:
-            with ir.loop(ir.opaque(form.activation_span // CHUNK)) as nth:
-                self._add_offsets(totals, chunk(nth))
-        for each in itertools.product(range(len(rows)), range(len(readers))):
-            self.totals[each] = totals[each]
-
-    def _add_offsets(self, totals: Accumulators, operands: Operands) -> None:
-        for k in range(0, CHUNK, self._format.span):
-            offsets = []
-            for reader in operands.readers:
-                offsets.append(ir.let(self._unit.pin(reader.offset(k, None))))
+    def end_block(self, first: Operands) -> None:
+        self._rows, self._readers = first
+        activations, size = self._activations, self._size
+        for column in range(size.column_blocks):
+            reader, left = self._reader(column)
+            if left == 0:
                 self._unit.forget_memory()
-            for block, row in enumerate(operands.rows):
-                total = self._activations.total(row, k)
-                for column, offset in enumerate(offsets):
-                    added = multiply_add(offset, total, totals[block, column])
-                    totals[block, column] = self._unit.pin(added)
+                scales = reader.outer_scale(0)
+                offsets = reader.outer_offset() if activations.digit_steps else scales
+                codes = [reader.offset_codes(step) for step in range(activations.digit_steps)]
+            scale, offset = (self._by_lane(each, left) for each in (scales, offsets))
+            lanes = range(left * size.depth, (left + size.columns) * size.depth)
+            steps = [ir.let(ir.bits(ir.pick(each, lanes), size.b_dtype)) for each in codes]
+            for nth, row in enumerate(self._rows):
+                scaled = cast(self._partial[nth, column], "float32") * scale
+                if steps:
+                    scaled = multiply_add(self._offset_product(row, steps), offset, scaled)
+                total = multiply_add(scaled, activations.scale(row), self.totals[nth, column])
+                self.totals[nth, column] = self._unit.pin(total)
+
+    def _offset_product(self, row: Pointer, steps: Sequence[Expr]) -> Expr:
+        """The offsets' small integers times the sums of their spans' activations, as float32.
+
+        That is a short product of its own, which the instruction takes a digit at a time.
+        """
+        instruction = self._instruction
+        assert instruction.add_scaled
+
+        def product(digit: int, sums: Expr) -> Expr:
+            for step, codes in enumerate(steps):
+                a = self._own_rows(self._activations.digits(row, digit * len(steps) + step))
+                sums = ir.let(instruction.implement(sums, a, codes))
+            return sums
+
+        zeros = self._multiplier(0)
+        high = ir.let(instruction.add_scaled(zeros, product(0, zeros), self._multiplier(BASE)))
+        if not instruction.in_halves:
+            return cast(product(1, high), "float32")
+        return cast(instruction.add_scaled(high, product(1, zeros), self._multiplier(1)), "float32")

@@ -37,7 +37,8 @@ class TileRows:
         self.rows, self.unit = rows, kernel.instruction.rows
         self._columns, self._shapes = columns, []
         shortest = ((fewest_tiles - 1) * rows // self.unit + 1) // fewest_tiles * self.unit
-        for height in range(shortest, rows + 1, self.unit):
+        lone = [1] if kernel.one_row and fewest_tiles == 1 else []
+        for height in *lone, *range(shortest, rows + 1, self.unit):
             # Even cuts are never under half a tile, so a shorter one is alone. It is widened
             # until it has enough accumulators to hide the instruction's latency.
             spread = 1
@@ -45,7 +46,7 @@ class TileRows:
                 2 * height < rows + 1 - self.unit
                 and height * columns * spread < _BUSY_ACCUMULATORS * kernel.register_columns
                 and 2 * spread * columns <= most_columns
-                and kernel.fits(height, 2 * spread * columns)
+                and kernel.fits(max(height, self.unit), 2 * spread * columns)
             ):
                 spread *= 2
             self._shapes.append(TileShape(height, columns * spread))
@@ -74,8 +75,11 @@ class TileRows:
 
     def dispatch(self, height: Expr, name: str) -> Iterator[TileShape]:
         """Generate the body of a Python `for` once for each shape, as a function of its own."""
-        blocks = ir.let(ir.ceil_div(height, self.unit))
+        rounded = ir.round_up(height, self.unit)
+        if self._shapes[0].rows < self.unit:
+            rounded = ir.select(height == 1, 1, rounded)
+        rounded = ir.let(rounded)
         for shape in self._shapes:
-            with ir.when(blocks == shape.rows // self.unit):
+            with ir.when(rounded == shape.rows):
                 with ir.outlined(f"{name}_{shape.rows}x{shape.columns}"):
                     yield shape

@@ -105,13 +105,36 @@ class ChunkReader:
         form = self.panels.format
         return ir.let(self._product(form.scale[:1], k) * ir.splat(form.factor, self.width))
 
-    def multipliers(self, k: int) -> Expr:
-        """The scale's small integer, twice for each column, as int16."""
+    def multipliers(self, k: int, in_halves: bool) -> Expr:
+        """The scale's small integer, as int32, or twice in each column's word, as int16."""
         inner = self.panels.format.scale[1:]
-        if not inner:
-            return ir.splat(1, 2 * self.width, "int16")
-        halves = ir.bits(cast(self._raw(inner[0], k), "int32"), "int16")
-        return ir.let(ir.pick(halves, (lane & -2 for lane in range(2 * self.width))))
+        words = cast(self._raw(inner[0], k), "int32") if inner else ir.splat(1, self.width, "int32")
+        if in_halves:
+            twice = ir.pick(ir.bits(words, "int16"), (n & -2 for n in range(2 * self.width)))
+            words = ir.bits(twice, "int32")
+        return ir.let(words)
+
+    def outer_offset(self) -> Expr:
+        """The offset without its small integer."""
+        return self._product(self.panels.format.offset[:1], 0)
+
+    def offset_codes(self, step: int) -> Expr:
+        """One step of the offset's small integers, as [column][depth] bytes, in a block that begins
+        with this chunk."""
+        quads = self.panels.depth // _QUAD
+        return ir.let(_side_by_side([self.offset_quad(step * quads + n) for n in range(quads)]))
+
+    def offset_quad(self, nth: int) -> Expr:
+        """Those of four spans, as [column][4] bytes."""
+        field, width = self.panels.format.offset[1], self.width
+        size = width * field.bits // 8  # of one span's
+        raw = self._start_of(field, nth * _QUAD * field.span).load(0, _QUAD * size)
+        lanes = (n % _QUAD * size + n // _QUAD * field.bits // 8 for n in range(_QUAD * width))
+        codes = ir.pick(raw, lanes)
+        if field.bits == 8:
+            return codes
+        shifts = ir.concat([tirx.const(column % 2 * 4, "uint32") for column in range(width)])
+        return ir.bits(ir.bits(codes, "uint32") >> shifts & uint32(0x0F0F0F0F, shifts), "uint8")
 
     def offset(self, k: int, scale: Expr) -> Expr:
         """What is added to `scale` times an operand."""
@@ -225,32 +248,53 @@ class UnpackedReader(ChunkReader):
 
     @staticmethod
     def format_for(activations: Activations) -> Format:
-        form, offset = activations.format, Field("offset", "float32", activations.format.span)
-        offsets = (offset,) * form.has_offset
+        form = activations.format
         if activations.scales_integers:
+            # Each field takes a word, whatever it holds.
             outer = Field("scale", "float32", form.activation_span)
-            multipliers = Field("multipliers", "float32", form.span)  # each holds two int16
-            return Format("unpacked", 8, (outer, multipliers), form.zero, offsets)
+            multipliers = Field("multipliers", "float32", form.span)
+            outer_offset = Field("offset", "float32", form.activation_span)
+            quads = Field("quads", "float32", _QUAD * form.span)
+            offset = (outer_offset, quads) * form.has_offset
+            return Format("unpacked", 8, (outer, multipliers), form.zero, offset)
         scale, excess = (Field(name, "float32", form.span) for name in ("scale", "excess"))
+        offsets = (Field("offset", "float32", form.span),) * form.has_offset
         # Where a load is cheaper than a register's copy, and would need no shuffle.
         keeps_excess = not activations.unit.copies_freely and activations.instruction.rows == 1
         return Format("unpacked", 8, (scale,), excess if keeps_excess else 0, offsets)
 
-    def copy(self, source: ChunkReader) -> None:
-        form, (plane,) = self.panels.format, self.panels.planes
+    def copy(self, source: ChunkReader, activations: Activations) -> None:
+        (plane,) = self.panels.planes
         for k in range(0, CHUNK, self.panels.depth):
             self.bytes_of(plane, k).store(0, source.operand(source.codes(k)))
+        if activations.scales_integers:
+            self._copy_integers(source, activations.instruction.in_halves)
+        else:
+            self._copy_floats(source)
+
+    def _copy_floats(self, source: ChunkReader) -> None:
+        form = self.panels.format
         for k in range(0, CHUNK, form.span):
-            scale = source.scale(k)
-            values = [scale]
-            if len(form.scale) > 1:
-                values = [source.outer_scale(k), ir.bits(source.multipliers(k), "float32")]
+            values = [scale := source.scale(k)]
             if isinstance(form.zero, Field):
                 values.append(scale * ir.splat(-ROUNDER, self.width))
             if form.offset:
                 values.append(source.offset(k, scale))
             for field, value in zip(form.fields, values, strict=True):
                 self.field(field, k).store(0, value)
+
+    def _copy_integers(self, source: ChunkReader, in_halves: bool) -> None:
+        form = self.panels.format
+        outer, multipliers = form.scale
+        for k in range(0, CHUNK, form.span):
+            self.field(multipliers, k).view("int32").store(0, source.multipliers(k, in_halves))
+        with ir.when(self.chunk % (outer.span // CHUNK) == 0):
+            self.field(outer, 0).store(0, source.outer_scale(0))
+            if form.offset:
+                outer_offset, quads = form.offset
+                self.field(outer_offset, 0).store(0, source.outer_offset())
+                for nth, k in enumerate(range(0, outer.span, quads.span)):
+                    self.field(quads, k).view("uint8").store(0, source.offset_quad(nth))
 
     def offset(self, k: int, scale: Expr) -> Expr:
         return self._product(self.panels.format.offset, k)
@@ -259,8 +303,12 @@ class UnpackedReader(ChunkReader):
         zero = self.panels.format.zero
         return self.field(zero, k) if isinstance(zero, Field) else None
 
-    def multipliers(self, k: int) -> Expr:
-        return ir.bits(self._raw(self.panels.format.scale[1], k), "int16")
+    def multipliers(self, k: int, in_halves: bool) -> Expr:
+        return ir.bits(self._raw(self.panels.format.scale[1], k), "int32")
+
+    def offset_quad(self, nth: int) -> Expr:
+        quads = self.panels.format.offset[1]
+        return ir.bits(self._raw(quads, nth * quads.span), "uint8")
 
 
 def _side_by_side(parts: list[Expr]) -> Expr:

@@ -105,11 +105,13 @@ def grouped_product(form: Format, shift: int, size: Blocking, in_integers: bool)
     def total(row: Expr, column: Expr, i: Expr, w: Expr, j: Expr) -> Expr:
         own, of_row, at = sums[run, row, column, i, w, j], a_sum[run, row, i], (run, column, j)
         if in_integers:
-            return te.sum(integer_term(form.zero, own, of_row, multiplier[at]), run)
+            return te.sum(integer_term(form.zero - shift, own, of_row, multiplier[at]), run)
         return te.sum(float_term(own, scale[at], of_row, offset[at], a_scale[row, i]), run)
 
     scales = (
-        [multiplier, *[a_sum] * bool(form.zero)] if in_integers else [scale, offset, a_sum, a_scale]
+        [multiplier, *[a_sum] * (form.zero != shift)]
+        if in_integers
+        else [scale, offset, a_sum, a_scale]
     )
     return [a, *stored, *shifts, *scales, te.compute(sums.shape[1:], total, "totals")]
 
