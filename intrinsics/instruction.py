@@ -35,6 +35,8 @@ class Instruction:
     # Whether the accumulator holds each sum as two int16 halves. Each has a multiplier of its own,
     # and `add_scaled` widens them.
     in_halves: bool = False
+    # Where it is really two, the second: (acc, products) -> acc. On zeros, it is just the first.
+    add: Callable[[Expr, Expr], Expr] | None = None
 
     @property
     def acc_dtype(self) -> str:

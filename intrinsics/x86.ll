@@ -77,28 +77,40 @@ define <16 x i32> @tecore_pmaddwd16(<16 x i32> %acc, <16 x i32> %a, <32 x i16> %
   ret <16 x i32> %r
 }
 
-declare <16 x i16> @llvm.x86.avx2.pmadd.ub.sw(<32 x i8>, <32 x i8>)
 ; These add in place. Free to choose a register for each sum, LLVM scatters a full tile's
 ; accumulators until it spills. A first sum, which is added to zero, needs no addition.
 declare i1 @llvm.is.constant.v8i32(<8 x i32>)
-define <8 x i32> @tecore_pmaddubsw8(<8 x i32> %acc, <32 x i8> %unsigned, <32 x i8> %signed) {
+define <8 x i32> @tecore_paddw8(<8 x i32> %acc, <8 x i32> %products) {
   %halves = bitcast <8 x i32> %acc to <16 x i16>
-  %pairs = call <16 x i16> @llvm.x86.avx2.pmadd.ub.sw(<32 x i8> %unsigned, <32 x i8> %signed)
+  %pairs = bitcast <8 x i32> %products to <16 x i16>
   %sum = add <16 x i16> %halves, %pairs
   %first = bitcast <16 x i16> %sum to <8 x i32>
-  %later = call <8 x i32> asm "vpaddw $2, $0, $0", "=x,0,x"(<8 x i32> %acc, <16 x i16> %pairs) nounwind willreturn memory(none)
+  %later = call <8 x i32> asm "vpaddw $2, $0, $0", "=x,0,x"(<8 x i32> %acc, <8 x i32> %products) nounwind willreturn memory(none)
   %is_first = call i1 @llvm.is.constant.v8i32(<8 x i32> %acc)
   %r = select i1 %is_first, <8 x i32> %first, <8 x i32> %later
   ret <8 x i32> %r
 }
 
-define <8 x i32> @tecore_pmaddwd_in_place8(<8 x i32> %acc, <8 x i32> %a, <16 x i16> %b) {
-  %x = bitcast <8 x i32> %a to <16 x i16>
-  %pairs = call <8 x i32> @llvm.x86.avx2.pmadd.wd(<16 x i16> %x, <16 x i16> %b)
-  %first = add <8 x i32> %acc, %pairs
-  %later = call <8 x i32> asm "vpaddd $2, $0, $0", "=x,0,x"(<8 x i32> %acc, <8 x i32> %pairs) nounwind willreturn memory(none)
+define <8 x i32> @tecore_paddd8(<8 x i32> %acc, <8 x i32> %products) {
+  %first = add <8 x i32> %acc, %products
+  %later = call <8 x i32> asm "vpaddd $2, $0, $0", "=x,0,x"(<8 x i32> %acc, <8 x i32> %products) nounwind willreturn memory(none)
   %is_first = call i1 @llvm.is.constant.v8i32(<8 x i32> %acc)
   %r = select i1 %is_first, <8 x i32> %first, <8 x i32> %later
+  ret <8 x i32> %r
+}
+
+declare <16 x i16> @llvm.x86.avx2.pmadd.ub.sw(<32 x i8>, <32 x i8>)
+define <8 x i32> @tecore_pmaddubsw8(<8 x i32> %acc, <32 x i8> %unsigned, <32 x i8> %signed) {
+  %pairs = call <16 x i16> @llvm.x86.avx2.pmadd.ub.sw(<32 x i8> %unsigned, <32 x i8> %signed)
+  %products = bitcast <16 x i16> %pairs to <8 x i32>
+  %r = call <8 x i32> @tecore_paddw8(<8 x i32> %acc, <8 x i32> %products)
+  ret <8 x i32> %r
+}
+
+define <8 x i32> @tecore_pmaddwd_in_place8(<8 x i32> %acc, <8 x i32> %a, <16 x i16> %b) {
+  %x = bitcast <8 x i32> %a to <16 x i16>
+  %products = call <8 x i32> @llvm.x86.avx2.pmadd.wd(<16 x i16> %x, <16 x i16> %b)
+  %r = call <8 x i32> @tecore_paddd8(<8 x i32> %acc, <8 x i32> %products)
   ret <8 x i32> %r
 }
 

@@ -159,6 +159,14 @@ def _dpbusd(lanes: int, a_dtype: str, b_dtype: str) -> Instruction:
     return Instruction(name, a_dtype, b_dtype, 1, lanes, 4, implement)
 
 
+def _paddw(acc: Expr, products: Expr) -> Expr:
+    return tirx.call_pure_extern("int32x8", "tecore_paddw8", acc, products)
+
+
+def _paddd(acc: Expr, products: Expr) -> Expr:
+    return tirx.call_pure_extern("int32x8", "tecore_paddd8", acc, products)
+
+
 def _pmaddubsw(isa: str, lanes: int) -> Instruction:
     """For small levels, whose products can be summed in 16 bits for several steps."""
     dtype = f"int32x{lanes}"
@@ -173,18 +181,19 @@ def _pmaddubsw(isa: str, lanes: int) -> Instruction:
         )
 
     plain = Instruction(f"{isa}-pmaddubsw", "int8", "uint8", 1, lanes, 4, implement)
-    return replace(plain, add_scaled=widen, in_halves=True)
+    return replace(plain, add_scaled=widen, in_halves=True, add=_paddw if lanes == 8 else None)
 
 
 def _pmaddwd(isa: str, lanes: int, b_dtype: str = "int8") -> Instruction:
     """Exact int8 without VNNI: both sides are 16 bits wide, where pmaddubsw would saturate."""
+    in_place = lanes == 8 and b_dtype == "uint8"  # for grouped weights' tile
 
     def implement(acc: Expr, a: Expr, b: Expr) -> Expr:
-        in_place = "_in_place" * (lanes == 8 and b_dtype == "uint8")  # for grouped weights' tile
-        name, dtype = f"tecore_pmaddwd{in_place}{lanes}", f"int32x{lanes}"
+        name, dtype = f"tecore_pmaddwd{'_in_place' * in_place}{lanes}", f"int32x{lanes}"
         return tirx.call_pure_extern(dtype, name, acc, _broadcast_word(a, lanes), cast(b, "int16"))
 
-    return Instruction(f"{isa}-pmaddwd", "int16", b_dtype, 1, lanes, 2, implement)
+    add = _paddd if in_place else None
+    return Instruction(f"{isa}-pmaddwd", "int16", b_dtype, 1, lanes, 2, implement, add=add)
 
 
 _VNNI = {"avx512vnni", "avxvnni"}

@@ -88,6 +88,7 @@ class GroupedTile(ABC):
         self._sums = Accumulators(self._instruction, *self._shape, "int32")
         self._codes: dict[ChunkReader, Expr] = {}
         self._levels: dict[int, Expr] = {}
+        self._products: dict[tuple[int, int], Expr] = {}  # not yet added
         bodies = {
             "start": self._start,
             "unpack": self._unpack,
@@ -114,8 +115,8 @@ class GroupedTile(ABC):
         m, n = self._size.rows, self._size.columns
         return ir.let(ir.pick(of_panel, (left + lane % n for lane in range(m * n))))
 
-    def _multiplier(self, value: int) -> Expr:
-        """A constant for the instruction's `add_scaled`."""
+    def _constant(self, value: int) -> Expr:
+        """An accumulator, or multipliers, with this in each place."""
         word = value * 0x10001 if self._instruction.in_halves else value
         return ir.splat(word, self._size.rows * self._size.columns, "int32")
 
@@ -124,7 +125,7 @@ class GroupedTile(ABC):
         return ir.pick(operand, range(self._size.rows * self._size.depth))
 
     def _start(self, place: Place) -> None:
-        activations, size = self._activations, self._size
+        activations = self._activations
         if place.column == 0 and place.row == 0 and place.run and self._pressure.scales:
             self._unit.forget_memory()
         if self._starts_in_accumulator:
@@ -132,7 +133,7 @@ class GroupedTile(ABC):
                 self._unit.forget_memory()
             start = activations.start(self._rows[place.row], place.run * activations.run)
         else:
-            start = ir.splat(0, size.rows * size.columns, "int32")
+            start = self._constant(0)
         self._sums[place.row, place.column] = start
 
     def _unpack(self, place: Place) -> None:
@@ -158,9 +159,16 @@ class GroupedTile(ABC):
             self._unit.forget_memory()
         block = place.row, place.column
         a = self._own_rows(self._activations.step(self._rows[place.row], self._weight(place)))
-        self._sums[block] = self._unit.pin(
-            place.value(self._sums[block], a, self._levels[block[1]])
-        )
+        levels, add, pin = self._levels[place.column], self._instruction.add, self._unit.pin
+        if add is None:
+            self._sums[block] = pin(place.value(self._sums[block], a, levels))
+            return
+        # Two products and then their two additions share Zen 3's pipes better than in turn.
+        self._products[block] = ir.let(pin(place.value(self._constant(0), a, levels)))
+        if place.column % 2 or place.column == self._size.column_blocks - 1:
+            for each, product in self._products.items():
+                self._sums[each] = pin(add(self._sums[each], product))
+            self._products.clear()
 
     @property
     @abstractmethod
@@ -209,7 +217,7 @@ class FloatScaledTile(GroupedTile):
 
     def _widen(self, k: int, into: Accumulators, is_first: bool) -> None:
         """All the sums at once, which frees the registers of their starts and of the ones."""
-        widen, ones = self._instruction.add_scaled, self._multiplier(1)
+        widen, ones = self._instruction.add_scaled, self._constant(1)
         assert widen
         for block in itertools.product(range(len(self._rows)), range(self._size.column_blocks)):
             start = self._activations.start(self._rows[block[0]], k)
@@ -292,8 +300,8 @@ class IntegerScaledTile(GroupedTile):
                 sums = ir.let(instruction.implement(sums, a, codes))
             return sums
 
-        zeros = self._multiplier(0)
-        high = ir.let(instruction.add_scaled(zeros, product(0, zeros), self._multiplier(BASE)))
+        zeros = self._constant(0)
+        high = ir.let(instruction.add_scaled(zeros, product(0, zeros), self._constant(BASE)))
         if not instruction.in_halves:
             return cast(product(1, high), "float32")
-        return cast(instruction.add_scaled(high, product(1, zeros), self._multiplier(1)), "float32")
+        return cast(instruction.add_scaled(high, product(1, zeros), self._constant(1)), "float32")
