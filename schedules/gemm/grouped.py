@@ -83,7 +83,7 @@ class GroupedProduct(Product):
         self.few = TileRows(kernel, knob("decode_rows"), knob("decode_columns"), most_columns=most)
         self.strip_columns = max(self.width, self.few.widest)
         unpacked = UnpackedReader.format_for(self.activations)
-        self.unpacked = Panels(unpacked, self.width, self.panels.depth)
+        self.unpacked = Panels(unpacked, self.width, self.instruction.depth)
         embed_grid(context, form)
         self.order: Pointer | None = None
 

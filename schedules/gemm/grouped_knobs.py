@@ -32,8 +32,8 @@ def _unpack_tiles(spec: Spec, kernel: MicroKernel) -> int:
     if form.grid:
         return 2
     if kernel.accumulators < 16:
-        # With 16 registers, two planes cost as much as two rows. So does looking up half a
-        # register at a time.
+        # With 16 registers, two planes cost as much as two rows. So does looking levels up
+        # and widening them.
         is_dear = form.bits in (3, 5, 6) or (form.levels and kernel.instruction.depth < 4)
         return 2 if is_dear else 4
     return 5
@@ -85,6 +85,8 @@ SPACE = Space(_knobs, _conflict)
 def grouped_panels(context: Context) -> tuple[MicroKernel, Panels]:
     kernel = _kernels(context.spec, context.target)[str(context.config["micro_kernel"])]
     form = weight_format(context.spec.choice("weights"))
-    panels = Panels(form, _panel_columns(kernel), kernel.instruction.depth)
+    # A wide register's levels are looked up at once, though a step may take only half of them.
+    depth = 4 if form.levels and context.unit.lanes > 4 else kernel.instruction.depth
+    panels = Panels(form, _panel_columns(kernel), depth)
     context.micro_kernel, context.layout = kernel.name, panels.layout
     return kernel, panels

@@ -70,7 +70,9 @@ class GroupedTile(ABC):
         # Starts stand for consecutive weights. Without them, a run may take any of its span's.
         together = activations.run if self.in_integers else self._format.span
         firsts = range(0, CHUNK, together)
-        self._order = [k for at in firsts for k in step_order(panels, at, at + together)]
+        self._order = [
+            k for at in firsts for k in step_order(panels, at, at + together, instruction.depth)
+        ]
 
     def begin_block(self) -> None:  # noqa: B027
         """Before the chunks whose activations share a scale."""
@@ -150,7 +152,8 @@ class GroupedTile(ABC):
     def _look_up(self, place: Place) -> None:
         reader, left = self._reader(place.column)
         if left == 0:
-            size, operand = self._size, reader.operand(self._codes[reader])
+            size = self._size
+            operand = reader.operand(self._codes[reader], self._weight(place), size.depth)
             for nth, part in enumerate(pieces(operand, size.columns * size.depth)):
                 self._levels[place.column + nth] = ir.bits(part, size.b_dtype)
 

@@ -72,8 +72,9 @@ class ChunkReader:
     _kept: dict[tuple[str, int], Expr] = dataclasses.field(default_factory=dict)  # for later steps
 
     def codes(self, k: int) -> Expr:
-        """One step from weight `k`, as [column][depth] bytes."""
+        """Those that lie with weight `k`, as [column][the panels' depth] bytes."""
         depth = self.panels.depth
+        k -= k % depth
         if self.panels.paired:
             firsts = range(k, k + depth, _QUAD)
             halves = [self.unit.move_bits(self._pairs(at & ~4), at & 4, 4, 0) for at in firsts]
@@ -87,9 +88,16 @@ class ChunkReader:
         table = self.panels.format.levels
         return self.unit.look_up([*table, *[0] * (16 - len(table))], codes) if table else codes
 
-    def operand(self, codes: Expr) -> Expr:
-        """Their levels, as the instruction takes them."""
-        levels = self.levels(codes)
+    def operand(self, codes: Expr, k: int, depth: int) -> Expr:
+        """The levels of `depth` of them from weight `k`, as the instruction takes them."""
+        levels, held = self.levels(codes), self.panels.depth
+        if depth < held:
+            # By way of 16-bit words, so that LLVM picks and widens them with one shuffle.
+            size = self.width * held
+            chosen = (n // depth * held + k % held + n % depth for n in range(self.width * depth))
+            lanes = (lane for each in chosen for lane in (each, size))
+            words = ir.bits(ir.pick([levels, ir.splat(0, size, "uint8")], lanes), "uint16")
+            levels = cast(words, "uint8")
         if self.shift:
             levels = levels ^ ir.splat(self.shift, ir.lanes_of(levels), "uint8")
         return ir.let(levels)
@@ -266,7 +274,7 @@ class UnpackedReader(ChunkReader):
     def copy(self, source: ChunkReader, activations: Activations) -> None:
         (plane,) = self.panels.planes
         for k in range(0, CHUNK, self.panels.depth):
-            self.bytes_of(plane, k).store(0, source.operand(source.codes(k)))
+            self.bytes_of(plane, k).store(0, source.operand(source.codes(k), k, self.panels.depth))
         if activations.scales_integers:
             self._copy_integers(source, activations.instruction.in_halves)
         else:
@@ -318,9 +326,11 @@ def _side_by_side(parts: list[Expr]) -> Expr:
     return ir.bits(ir.interleave(*(ir.bits(each, "uint32") for each in parts)), "uint8")
 
 
-def step_order(panels: Panels, first: int, stop: int) -> list[int]:
+def step_order(panels: Panels, first: int, stop: int, depth: int) -> list[int]:
     """The steps of weights [first, stop) of a chunk, those that share their bytes together."""
-    steps = range(first, stop, panels.depth)
+    steps = range(first, stop, depth)
     if panels.paired:
         return sorted(steps, key=lambda k: k & ~4)
-    return list(steps) if panels.format.grid else sorted(steps, key=panels.planes[0].place)
+    if panels.format.grid:
+        return list(steps)
+    return sorted(steps, key=lambda k: panels.planes[0].place(k - k % panels.depth))
