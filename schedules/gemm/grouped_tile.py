@@ -59,6 +59,7 @@ class GroupedTile(ABC):
         self._instruction = instruction
         self._unit, self._format, self._panels = activations.unit, activations.format, panels
         self.totals = Accumulators(instruction, *shape, "float32", memory)
+        self._in_memory = memory is not None
         later = None if memory is None else memory + 4 * shape.rows * shape.columns
         self._partial = Accumulators(instruction, *shape, "int32", later)
         self._size = Blocking(
@@ -209,14 +210,28 @@ class FloatScaledTile(GroupedTile):
         if stored := reader.stored_excess(k):  # each row's multiply-add uses its own up
             self._unit.forget_memory()
             self._excess = stored.load(left, self._size.columns)
-        block, row = (place.row, place.column), self._rows[place.row]
-        terms = [(self._scaled(ir.bits(self._sums[block], "float32")), activations.scale(row))]
-        if form.has_offset:
-            terms.append((self._offset, activations.total(row, k)))
-        total = self.totals[block]
-        for term in terms:
-            total = multiply_add(*term, total)
-        self.totals[block] = self._unit.pin(total)
+        block = place.row, place.column
+        scaled = ir.bits(self._scaled(ir.bits(self._sums[block], "float32")), "int32")
+        if not (self._in_memory and self._unit.copies_freely):
+            self._sums[block] = scaled
+            self._add_to_totals(place.row, [place.column], k)
+            return
+        # The weights' scales go column by column, and then the rows' own, so each is loaded once.
+        self._sums[block], columns = self._unit.pin(scaled), range(self._size.column_blocks)
+        if block == (len(self._rows) - 1, columns[-1]):
+            for row in range(len(self._rows)):
+                self._add_to_totals(row, columns, k)
+
+    def _add_to_totals(self, row: int, columns: Sequence[int], k: int) -> None:
+        activations, has_offset = self._activations, self._format.has_offset
+        scale = activations.scale(self._rows[row])
+        a_sum = activations.total(self._rows[row], k) if has_offset else None
+        for column in columns:
+            scaled = ir.bits(self._sums[row, column], "float32")
+            total = multiply_add(scaled, scale, self.totals[row, column])
+            if has_offset:
+                total = multiply_add(self._offsets[column], a_sum, total)
+            self.totals[row, column] = self._unit.pin(total)
 
     def _widen(self, k: int, into: Accumulators, is_first: bool) -> None:
         """All the sums at once, which frees the registers of their starts and of the ones."""
@@ -234,7 +249,8 @@ class FloatScaledTile(GroupedTile):
             self._of_panel = scales, reader.offset(k, scales) if self._format.has_offset else scales
         if self._pressure.scales:  # or each row's scale would hold a register
             self._unit.forget_memory()
-        self._factor, self._offset = (self._by_lane(each, left) for each in self._of_panel)
+        self._factor, offset = (self._by_lane(each, left) for each in self._of_panel)
+        self._offsets = [*(self._offsets if column else ()), offset]
         self._excess = ir.let(self._factor * ir.splat(-ROUNDER, ir.lanes_of(self._factor)))
 
     def _scaled(self, biased: Expr) -> Expr:
