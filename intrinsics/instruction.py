@@ -32,6 +32,7 @@ class Instruction:
     a_lanes: int = 1  # consecutive steps of A in a register, where the instruction can pick one
     # (total, acc, multipliers) -> total + acc * multipliers, in int32, where that is cheap.
     add_scaled: Callable[[Expr, Expr, Expr], Expr] | None = None
+    scalable: int = 2**31 - 1  # the largest sum that it takes
     # Whether the accumulator holds each sum as two int16 halves. Each has a multiplier of its own,
     # and `add_scaled` widens them.
     in_halves: bool = False

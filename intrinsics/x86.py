@@ -155,8 +155,14 @@ def _dpbusd(lanes: int, a_dtype: str, b_dtype: str) -> Instruction:
         operands = acc, ir.bits(unsigned, "int32"), ir.bits(signed, "int8")
         return tirx.call_pure_extern(f"int32x{lanes}", f"tecore_dpbusd{lanes}", *operands)
 
+    def add_scaled(total: Expr, acc: Expr, multipliers: Expr) -> Expr:
+        """One vpdpwssd, which reads only the low half of each sum."""
+        low = ir.bits(multipliers & ir.splat(0xFFFF, lanes, "int32"), "int16")
+        return tirx.call_pure_extern(f"int32x{lanes}", f"tecore_pmaddwd{lanes}", total, acc, low)
+
     name = "avx512-vpdpbusd" if lanes == 16 else "avx-vpdpbusd"
-    return Instruction(name, a_dtype, b_dtype, 1, lanes, 4, implement)
+    plain = Instruction(name, a_dtype, b_dtype, 1, lanes, 4, implement)
+    return replace(plain, add_scaled=add_scaled, scalable=2**15 - 1)
 
 
 def _paddw(acc: Expr, products: Expr) -> Expr:

@@ -48,7 +48,15 @@ class Activations:
     @property
     def scales_integers(self) -> bool:
         """Whether the weights' small integer scales are applied to the integer sums."""
-        return self.format.activation_span > CHUNK and self.instruction.add_scaled is not None
+        if self.format.activation_span == CHUNK or self.instruction.add_scaled is None:
+            return False
+        return 127 * self._reach * self.format.span <= self.instruction.scalable
+
+    @property
+    def _reach(self) -> int:
+        """The largest magnitude of a level, once the sums' start has taken its centre off."""
+        centre = centre_of(self.format)
+        return max(centre, self.format.largest_level - centre)
 
     @property
     def digit_steps(self) -> int:
@@ -60,8 +68,7 @@ class Activations:
     @property
     def run(self) -> int:
         """The consecutive weights whose products one accumulator can hold."""
-        centre = centre_of(self.format)
-        most = self.instruction.exact_depth(max(centre, self.format.largest_level - centre))
+        most = self.instruction.exact_depth(self._reach)
         if self.format.activation_bound:
             most = max(most, _BOUNDED)
         return min(1 << most.bit_length() - 1, self.format.span)

@@ -58,8 +58,9 @@ def _intrinsics(
 
     level = functools.partial(definition.level_of, form, shift, instruction.b_dtype)
     if in_integers:
-        term = functools.partial(definition.integer_term, form.zero - shift)
-        read = [sums, *[a_sum] * (form.zero != shift), ("int32", "j")]
+        zero = definition.integer_zero(form, shift)
+        term = functools.partial(definition.integer_term, zero)
+        read = [sums, *[a_sum] * bool(zero), ("int32", "j")]
         scale = described("scale", result, sums, read, term, True)
     else:
         read = [sums, ("float32", "j"), a_sum, ("float32", "j"), ("float32", "i")]

@@ -91,6 +91,7 @@ class GroupedTile(ABC):
         self._sums = Accumulators(self._instruction, *self._shape, "int32")
         self._codes: dict[ChunkReader, Expr] = {}
         self._levels: dict[int, Expr] = {}
+        self._offsets: dict[int, Expr] = {}
         self._products: dict[tuple[int, int], Expr] = {}  # not yet added
         bodies = {
             "start": self._start,
@@ -249,8 +250,7 @@ class FloatScaledTile(GroupedTile):
             self._of_panel = scales, reader.offset(k, scales) if self._format.has_offset else scales
         if self._pressure.scales:  # or each row's scale would hold a register
             self._unit.forget_memory()
-        self._factor, offset = (self._by_lane(each, left) for each in self._of_panel)
-        self._offsets = [*(self._offsets if column else ()), offset]
+        self._factor, self._offsets[column] = (self._by_lane(v, left) for v in self._of_panel)
         self._excess = ir.let(self._factor * ir.splat(-ROUNDER, ir.lanes_of(self._factor)))
 
     def _scaled(self, biased: Expr) -> Expr:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tecore.catalog.elementary import f32
 from tecore.catalog.lazy import Expr, te, tirx
@@ -63,7 +63,13 @@ def float_term(sums: Expr, scale: Expr, a_sum: Expr, offset: Expr, a_scale: Expr
     return (f32(sums) * scale + f32(a_sum) * offset) * a_scale
 
 
-def integer_term(zero: Any, sums: Expr, *rest: Expr) -> Expr:
+def integer_zero(form: Format, shift: int) -> int:
+    """The zero point of the shifted levels. Where scales are integers, it is a constant."""
+    assert isinstance(form.zero, int)
+    return form.zero - shift
+
+
+def integer_term(zero: int, sums: Expr, *rest: Expr) -> Expr:
     """The same, before the float scales and offsets that a whole block shares.
 
     The rest are the sum of the activations, unless `zero` is 0, and the weights' multiplier.
@@ -101,18 +107,15 @@ def grouped_product(form: Format, shift: int, size: Blocking, in_integers: bool)
     multiplier = te.placeholder((runs, column_blocks, n), "int32", "multiplier")
     scale, offset = (te.placeholder(multiplier.shape, "float32", s) for s in ("scale", "offset"))
     run = te.reduce_axis((0, runs), "run")
+    zero = integer_zero(form, shift) if in_integers else 0
 
     def total(row: Expr, column: Expr, i: Expr, w: Expr, j: Expr) -> Expr:
         own, of_row, at = sums[run, row, column, i, w, j], a_sum[run, row, i], (run, column, j)
         if in_integers:
-            return te.sum(integer_term(form.zero - shift, own, of_row, multiplier[at]), run)
+            return te.sum(integer_term(zero, own, of_row, multiplier[at]), run)
         return te.sum(float_term(own, scale[at], of_row, offset[at], a_scale[row, i]), run)
 
-    scales = (
-        [multiplier, *[a_sum] * (form.zero != shift)]
-        if in_integers
-        else [scale, offset, a_sum, a_scale]
-    )
+    scales = [multiplier, *[a_sum] * bool(zero)] if in_integers else [scale, offset, a_sum, a_scale]
     return [a, *stored, *shifts, *scales, te.compute(sums.shape[1:], total, "totals")]
 
 

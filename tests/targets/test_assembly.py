@@ -79,9 +79,7 @@ def test_grouped_tiles_are_tensorized_and_do_not_spill(target, op, full, instruc
         assert assembly.vector_spills(loop) == [], name
     if instruction in ("smmla", "sdot"):  # the rest of the four pipes' time goes to the scales
         cycles = assembly.modelled_cycles(require("llvm-mca"), found[full], "neoverse-v2")
-        assert (
-            per_chunk / cycles >= {"smmla": 2.1 if "Q4_0" in op else 1.3, "sdot": 2.8}[instruction]
-        )
+        assert per_chunk / cycles >= {"smmla": 2.1, "sdot": 2.8}[instruction]
 
 
 def test_spills_are_recognised():

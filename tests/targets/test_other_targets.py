@@ -45,12 +45,12 @@ OP_NAMES = (
 GROUPED = {
     "generic-x86": ["IQ2_XS"],
     "avx2": ["Q4_0", "Q5_1", "Q6_K", "Q8_0", "MXFP4"],
-    "avx2-vnni": ["Q4_K"],
-    "avx512": ["Q3_K"],
+    "avx2-vnni": ["Q3_K"],
+    "avx512": ["Q4_K"],
     "avx512-vnni": [],
     "avx512-bf16": ["Q2_K", "IQ3_S"],
     "neon": ["Q5_1"],
-    "neon-dot": ["Q6_K", "NVFP4"],
+    "neon-dot": ["Q2_K", "NVFP4"],
     "neon-bf16-i8mm": ["Q4_K", "IQ2_XS", "Q8_0"],
 }
 EVERYTHING = bool(os.environ.get("TECORE_TEST_ALL"))
@@ -137,6 +137,9 @@ def test_arm_grouped_weights(target, tmp_path, capsys):
     assert main(["check", str(path)]) == 0
     wanted = "smmla" if "i8mm" in target else "smlal" if target == "neon" else "sdot"
     assert capsys.readouterr().out.count(f"neon-{wanted}") >= len(kinds)
+    if wanted == "smmla":  # a single row has an instruction of its own
+        probe = TESTS / "row_independence.py", path, *(each for each in kinds if each in KINDS)
+        run(require("arm-python"), *probe, TECORE_DISABLE_JIT="1")
 
 
 def test_the_register_tiles_where_amx_would_run(tmp_path):
