@@ -25,11 +25,14 @@ Define = Callable[[RowSchedule, Expr], None]  # binds the definition of the row 
 
 
 def _knobs(spec: Spec, target: Target) -> list[Knob]:
+    is_avx2 = "avx2" in target.features and "avx512" not in target.features
     return [
         Knob("unroll", (1, 2, 4), 2),
         # Waking the pool takes about as long as sweeping this many elements.
         Knob("grain", (4096, 8192, 16384, 32768, 65536), 16384, "decode", live=True),
         Knob("prefetch", (0, 1), 1, "prefill"),
+        # On Zen 3, lines that are fetched further ahead crowd the rows in hand out of L1.
+        Knob("ahead_bytes", (1024, 2048, 4096), AHEAD_BYTES // (1 + is_avx2), "prefill"),
         # An output of this many MiB would not stay in cache, so it is written past it.
         Knob("stream_mib", (4, 8, 16, 32, 64, 1 << 20), 16, "prefill"),
     ]
@@ -70,18 +73,18 @@ class RowLoop:
         with ir.when(sum(getattr(call, each.name).count for each in written) == 0):
             ir.finish()
 
+    def tasks(self, effort: int = 0) -> Expr:
+        """`effort` is an element's work against a plain norm's, if the op does not state it."""
+        effort = effort or self._context.options.get("effort", 1)
+        wanted = self._rows * self._length * effort // self._context.knob("grain")
+        return ir.let(ir.clamp(wanted, 1, tirx.min(self._threads, self._rows)))
+
     @contextmanager
     def share(self, effort: int = 0) -> Iterator[tuple[Expr, Expr]]:
-        """The first row of each task, and where it stops.
-
-        `effort` is the work for each element against a plain norm's, if the op does not state it.
-        """
-        rows, context = self._rows, self._context
-        effort = effort or context.options.get("effort", 1)
-        wanted = rows * self._length * effort // context.knob("grain")
-        tasks = ir.let(ir.clamp(wanted, 1, tirx.min(self._threads, rows)))
-        with ir.parallel(tasks) as task:
-            self._first, self._stop = ir.part(rows, tasks, task)
+        """The first row of each task, and where it stops."""
+        context, tasks = self._context, self.tasks(effort)
+        with ir.parallel(tasks) as self.task:
+            self._first, self._stop = ir.part(self._rows, tasks, self.task)
             yield self._first, self._stop
             if isinstance(unit := context.unit, StreamingUnit):
                 with ir.when(self._is_large()):
@@ -125,7 +128,7 @@ class RowLoop:
             # Beyond the task's own rows lie lines that another core may be writing.
             own = ir.let((self._stop - 1 - row) * self._length)
             for start in upcoming:
-                ahead = tirx.min(own, AHEAD_BYTES // ir.ITEM_BYTES[start.dtype])
+                ahead = tirx.min(own, self._context.knob("ahead_bytes") // ir.ITEM_BYTES[start.dtype])
                 schedule.prefetch((start + ahead).fixed())
             for total, value in zip(totals, schedule.begin(), strict=True):
                 total.set(value)

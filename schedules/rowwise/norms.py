@@ -10,7 +10,7 @@ from tvm import te, tirx
 from tecore import ir
 from tecore.catalog import norms, quant
 from tecore.intrinsics import Rounding
-from tecore.ir import Expr
+from tecore.ir import Expr, Pointer
 from tecore.ir.entry import Arguments, Operand, Scalar
 from tecore.schedules.context import Context
 from tecore.schedules.rowwise.driver import Define, RowLoop, Rows
@@ -19,6 +19,7 @@ from tecore.schedules.rowwise.sweeps import Row, RowSchedule
 
 # A task keeps the weights as float32 if it has this many rows to repay that, up to this length.
 _STAGING_ROWS, _STAGING_LENGTH = 3, 1 << 16
+_PAGE_FLOATS = 1024  # hardware prefetchers run to the end of a page, so no two tasks share one
 
 
 class _Norm:
@@ -41,12 +42,17 @@ class _Norm:
             call.require(call.epsilon >= 0.0, "epsilon is negative or NaN; wanted 0 or more")
             self.inputs = [call.input, *([call.residual] if self.fused else [])]
             self.rows = RowLoop(self.context, call, call["rows"], call["hidden"])
-            with self.rows.share() as (first, stop):
-                few, long = stop - first < _STAGING_ROWS, call["hidden"] > _STAGING_LENGTH
-                with ir.when(tirx.any(few, long)):
-                    self._run_directly()
+            hidden, tasks = call["hidden"], self.rows.tasks()
+            stages = ir.let(
+                tirx.all(call["rows"] >= _STAGING_ROWS * tasks, hidden <= _STAGING_LENGTH)
+            )
+            # Tasks that took their own scratch would wait for each other before they began.
+            padded = ir.let(ir.select(stages, ir.round_up(hidden, _PAGE_FLOATS), 0))
+            with ir.scratch(*[("float32", tasks * padded)] * 2) as spare, self.rows.share():
+                with ir.when(stages):
+                    self._run_staged(*((each + self.rows.task * padded).fixed() for each in spare))
                 with ir.otherwise():
-                    self._run_staged()
+                    self._run_directly()
 
     def _run_directly(self) -> None:
         call = self.call
@@ -54,20 +60,19 @@ class _Norm:
             for define in self._forms(call.weight.data if has_weight else None, [call.out.row]):
                 self.rows.one_by_one(define, *self.inputs)
 
-    def _run_staged(self) -> None:
+    def _run_staged(self, *spare: Pointer) -> None:
         call = self.call
-        with ir.scratch(*[("float32", call["hidden"])] * 2) as spare:
-            weights, kept = map(self.rows.staged, spare)
-            for has_weight in ir.switch(call.weight.present):
-                schedule = self.rows.schedule()
-                if has_weight:
-                    wide = norms.converted(schedule.input(call.weight.data), "float32")
-                else:
-                    wide = te.compute((schedule.length,), lambda _: 1.0, "ones")
-                schedule.output(wide, weights)
-                schedule.run()
-            for define in self._forms(weights, self.rows.outputs(call.out, call.input), kept):
-                self.rows.overlapped(define, *self.inputs)
+        weights, kept = map(self.rows.staged, spare)
+        for has_weight in ir.switch(call.weight.present):
+            schedule = self.rows.schedule()
+            if has_weight:
+                wide = norms.converted(schedule.input(call.weight.data), "float32")
+            else:
+                wide = te.compute((schedule.length,), lambda _: 1.0, "ones")
+            schedule.output(wide, weights)
+            schedule.run()
+        for define in self._forms(weights, self.rows.outputs(call.out, call.input), kept):
+            self.rows.overlapped(define, *self.inputs)
 
     def _forms(
         self, weights: Row | None, float_outputs: Iterable[Rows], kept: Row | None = None
