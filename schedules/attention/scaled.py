@@ -13,10 +13,40 @@ from tecore.schedules.attention import levels
 
 _MANTISSA = 23  # bits of a float32
 _DROPPED = 13  # of those, by a row that is not widened
+_BIAS = 127  # of its exponent
 
 
 def encode(unit: VectorUnit, row: Pointer, dim: int, codes: Pointer) -> Expr:
     """Store a row's codes, and return its scale."""
+    width, scale = levels.width_for(unit, dim), ir.Cell(0.0)
+    one = ir.splat(1, width, "uint32")
+    largest, least = (ir.Cell(ir.splat(each, width, "uint32")) for each in (0, 0xFFFFFFFF))
+    with ir.loop(0, dim, width) as at:
+        word = ir.bits(levels.load_floats(unit, row, at, width), "uint32")
+        magnitude = ir.let(word & uint32(0x7FFFFFFF, word))
+        largest.set(tirx.max(largest.live, magnitude))
+        least.set(tirx.min(least.live, magnitude - one))  # which leaves 0 out
+    top = ir.let(ir.index(levels.reduced(tirx.max, [largest.get()])) >> _MANTISSA)
+    bottom = ir.let(ir.index(levels.reduced(tirx.min, [least.get()])) + 1 >> _MANTISSA)
+    base = ir.let(tirx.max(top - exponent_span(0), 0))
+    # Nearly every row is normal in float16 once it is scaled, so the usual conversion rounds it.
+    with ir.when(tirx.all(top < 255, bottom > base)):
+        factor = ir.let(ir.splat(_power_of_two(_BIAS - HALF_BIAS - base), width))
+        with ir.loop(0, dim, width) as at:
+            scaled = ir.let(levels.load_floats(unit, row, at, width) * factor)
+            codes.store(at, unit.to_float16(scaled))
+        scale.set(_power_of_two(base + HALF_BIAS - _BIAS))
+    with ir.otherwise():
+        scale.set(_encode_any(unit, row, dim, codes, top))
+    return scale.get()
+
+
+def _power_of_two(exponent: Expr) -> Expr:
+    return ir.bits((exponent + _BIAS << _MANTISSA).astype("uint32"), "float32")
+
+
+def _encode_any(unit: VectorUnit, row: Pointer, dim: int, codes: Pointer, top: Expr) -> Expr:
+    """The same in integers, for a row whose largest exponent field is `top`."""
     width = levels.width_for(unit, dim)
 
     def words(at: Expr) -> Expr:
@@ -25,12 +55,10 @@ def encode(unit: VectorUnit, row: Pointer, dim: int, codes: Pointer) -> Expr:
     def splat(value: Expr) -> Expr:
         return ir.let(ir.splat(ir.as_expr(value).astype("int32"), width))
 
-    tops, bottoms = ir.Cell(splat(0)), ir.Cell(splat(255))
+    bottoms = ir.Cell(splat(255))
     with ir.loop(0, dim, width) as at:
         exponents = ir.let(words(at) >> splat(_MANTISSA) & splat(255))
-        tops.set(tirx.max(tops.live, exponents))
         bottoms.set(tirx.min(bottoms.live, exponents - splat(1) & splat(255)))  # 0 is left out
-    top = ir.index(levels.reduced(tirx.max, [tops.get()]))
     spread = ir.let(top - 1 - ir.index(levels.reduced(tirx.min, [bottoms.get()])))
     widening = ir.let(sum(ir.index(spread >= exponent_span(n)) for n in range(WIDENING_MASK)))
     base = ir.let(tirx.max(top - ((ir.index(32) << widening) + (exponent_span(0) - 32)), 0))

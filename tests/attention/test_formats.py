@@ -197,6 +197,20 @@ def test_scaled16_stores_what_its_format_says(kv, dtype, dim, rng):
     np.testing.assert_allclose(cache._read(np.arange(48)), rows, rtol=2**-8, atol=2**-126)
 
 
+@each("scaled16")
+def test_scaled16_on_both_sides_of_needing_to_widen(kv, dtype, dim, rng):
+    """Each row's exponent fields are a top, and one that is 27 to 30 below it or denormal."""
+    top, below = np.meshgrid([1, 28, 29, 30, 31, 127, 253, 254], [27, 28, 29, 30])
+    fields = np.stack([top, np.maximum(top - below, 0)], -1).reshape(32, 1, 2)
+    mantissas = rng.choice([0, 1, 0x1000, 0x3000, 0x1001, 0x7FF000, 0x7FFFFF], (2, 32, 1, dim))
+    signs = rng.integers(0, 2, mantissas.shape)
+    rows = (signs << 31 | np.tile(fields, dim // 2) << 23 | mantissas).astype(np.uint32).view(F32)
+    cache = new_cache(kv, dtype, dim, 2)
+    cache.write(*rows, np.arange(32))
+    stored = np.stack(list(cache._stored_rows(np.arange(32)).values()))
+    reference.check_equal(stored, KV_FORMATS[kv].encoded(rows).view(np.uint8))
+
+
 @each("e")
 def test_fp8_rounds_every_value_to_nearest_even_and_reads_it_back(kv, dtype, dim):
     values = np.resize(every_pattern(dtype), (-(-(2**16) // dim), 1, dim))
