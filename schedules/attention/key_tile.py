@@ -161,7 +161,10 @@ class KeyTile:
         self.key_table[group] = (keys + pages.key_group(at)).address
         self.value_table[group] = (values + pages.value_group(at)).address
         self.value_fetch_table[group] = (values + at * pages.value_dim).address
-        with ir.when(at == 0):  # starts the page walk, and the hardware's own prefetcher
+        before = self.key_table[tirx.max(group - 1, 0)]
+        is_adjacent = tirx.all(before < keys.base, keys.base - before <= pages.slab_bytes)
+        # This starts the page walk and the hardware's prefetcher, but would upset a running stream.
+        with ir.when(tirx.all(at == 0, tirx.Not(is_adjacent))):
             for slab, line in product((keys, values), range(_OPENING_LINES)):
                 slab.prefetch(line * CACHE_LINE // pages.item_bytes, locality=2)
         if pages.format.own_scales:

@@ -128,6 +128,11 @@ class Pages:
     def slab(self, cache: View, block: Expr, head: Expr) -> Pointer:
         return (cache.data + (block * cache.stride(0) + head * cache.stride(1))).fixed()
 
+    @property
+    def slab_bytes(self) -> Expr:
+        """Of one head's keys in one block."""
+        return self.block_size * (self.rows.lengths[0] * self.item_bytes)
+
     def key_group(self, token: Expr) -> Expr:
         """Where the key panel starts whose first token is `token` of a block."""
         return token * self.key_dim

@@ -128,7 +128,9 @@ class RowLoop:
             # Beyond the task's own rows lie lines that another core may be writing.
             own = ir.let((self._stop - 1 - row) * self._length)
             for start in upcoming:
-                ahead = tirx.min(own, self._context.knob("ahead_bytes") // ir.ITEM_BYTES[start.dtype])
+                ahead = tirx.min(
+                    own, self._context.knob("ahead_bytes") // ir.ITEM_BYTES[start.dtype]
+                )
                 schedule.prefetch((start + ahead).fixed())
             for total, value in zip(totals, schedule.begin(), strict=True):
                 total.set(value)

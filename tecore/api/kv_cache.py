@@ -106,8 +106,11 @@ class KVCache:
                 f"num_blocks, num_kv_heads, block_size and head_dim are {shape}; "
                 "wanted a cache of at most 2^38 elements"
             )
+        # In memory the heads come first. A decode reads one head's blocks in turn, and where they
+        # are consecutive the hardware's prefetcher can follow it.
+        outer = self.num_kv_heads, self.num_blocks, self.block_size
         self.key_cache, self.value_cache = (
-            arrays.aligned_zeros((*shape[:-1], length), self._rows.format.storage)
+            arrays.aligned_zeros((*outer, length), self._rows.format.storage).swapaxes(0, 1)
             for length in self._rows.lengths
         )
 
@@ -275,13 +278,14 @@ class KVCache:
 
     def copy_blocks(self, pairs: Array | Sequence[Sequence[int]]) -> None:
         """Copy the first block of each pair over the second, one pair after another."""
-        caches = self.key_cache, self.value_cache
-        blocks = (cache.reshape(self.num_blocks, -1).view(np.uint8) for cache in caches)
         no_pairs = isinstance(pairs, Sequence) and not pairs
-        self._kernels.copy(
-            *blocks,
-            np.empty((0, 2), np.int32) if no_pairs else small_array(pairs, "int32", "pairs"),
+        pairs = np.empty((0, 2), np.int32) if no_pairs else small_array(pairs, "int32", "pairs")
+        keys, values = (
+            cache.reshape(self.num_blocks, self.num_kv_heads, -1).view(np.uint8)
+            for cache in (self.key_cache, self.value_cache)
         )
+        for head in range(self.num_kv_heads):
+            self._kernels.copy(keys[:, head], values[:, head], pairs)
 
     def plan(
         self,
