@@ -25,11 +25,12 @@ _MISSING: Any = object()
 _ENTRIES = """
 def quick({values}, *, out=None):
     try:
-        reads, attempt, kind, new_result = memo[label]
+        memo[label]  # loading a library empties the memo
+        reads, attempt, kind, new_result = shortcut
         for read, value in reads:
             if read() is not value:
                 raise LookupError
-    except Exception:  # there is no such kernel, or what the definition read has changed or gone
+    except Exception:  # there is no such kernel, or what the definition read has changed
         pass
     else:
         if out is not None:
@@ -149,7 +150,9 @@ class RowwiseOp(functools.partial[Any]):
         is_plain = type(x) is np.ndarray or torch_tensors.is_torch(x)
         if is_plain and (reads := self._definition.reads(version)) is not None:
             new_result = functools.partial(_new_result, plan.outline, self._names[0])
-            self._memo[self._label] = reads, plan.kernel.attempt, type(x), new_result
+            # The memo outlives the op, so it must not hold the user's objects, as `reads` does.
+            self.func.__globals__["shortcut"] = reads, plan.kernel.attempt, type(x), new_result
+            self._memo[self._label] = True
 
     @property
     def elementwise(self) -> bool:

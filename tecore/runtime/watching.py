@@ -15,7 +15,7 @@ import re
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 
@@ -162,7 +162,7 @@ class _Snapshot:
             if read := partial(scope.get, name) if is_global else variables.get(name):
                 value = self._watch(read)
                 if is_global and name not in scope:  # a builtin, unless it is assigned later
-                    value = function.__builtins__.get(name)
+                    value = cast(Any, function).__builtins__.get(name)
                 for steps in paths.values():
                     self._watch_path(value, steps)
         self._watch_whole(function.__defaults__)

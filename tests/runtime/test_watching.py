@@ -1,6 +1,8 @@
 """A trace follows whatever its function reads, and is not repeated while that stays the same."""
 
+import gc
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -148,3 +150,19 @@ def test_repeated_calls_follow_the_values_the_dtype_and_a_program():
     assert not out.any()
     program.run()
     assert out.tolist() == wanted
+
+
+def test_a_dropped_op_keeps_nothing_that_it_read():
+    class Model:
+        def __init__(self):
+            self.cap = 2.0
+            self.op = tecore.rowwise(
+                lambda x: te.compute(x.shape, lambda j: te.min(x[j], self.cap))
+            )
+
+    model = Model()
+    for _ in range(2):
+        assert model.op(np.float32([1, 10])).tolist() == [1, 2]
+    model = weakref.ref(model)
+    gc.collect()
+    assert model() is None
