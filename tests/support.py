@@ -81,7 +81,7 @@ def guarded_bytes(size):
     return usable
 
 
-def guarded_zeros(shape, dtype):
+def guarded_zeros(shape, dtype, weights=False):
     """As `arrays.aligned_zeros`, but less than a cache line before a page that faults."""
     dtype = NUMPY_DTYPES[dtype]
     size = math.prod(shape) * dtype.itemsize

@@ -49,7 +49,7 @@ class Weights(ABC):
         self._functions: dict[Spec, Callable[..., None]] = {}
 
     def _room(self) -> np.ndarray:
-        return arrays.aligned_zeros((self._layout.nbytes(self.n, self.k),), "uint8")
+        return arrays.aligned_zeros((self._layout.nbytes(self.n, self.k),), "uint8", weights=True)
 
     @property
     def nbytes(self) -> int:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import mmap
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from tecore.catalog.spec import FLOAT_DTYPES
-from tecore.runtime import abi, dlpack, torch_tensors
+from tecore.runtime import abi, dlpack, pages, torch_tensors
 from tecore.runtime.torch_tensors import is_torch
 
 Array = Any
@@ -22,7 +20,7 @@ NUMPY_DTYPES = {
     name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in abi.DLPACK_TYPES
 }
 _ALIGNMENT = 64
-_MAPPED_BYTES, _HUGE_BYTES = 256 << 10, 4 << 20
+_MAPPED_BYTES = 256 << 10
 _dtype_names: dict[Any, str] = {
     "bf16": "bfloat16",
     **dict.fromkeys(("f16", "fp16"), "float16"),
@@ -94,24 +92,13 @@ def shape_of(value: Array, name: str) -> tuple[int, ...]:
     return shape
 
 
-def aligned_zeros(shape: Sequence[int], dtype: str) -> np.ndarray:
+def aligned_zeros(shape: Sequence[int], dtype: str, weights: bool = False) -> np.ndarray:
     """Zeros that start on a cache line. Large ones lie in pages that no thread has touched."""
     size = math.prod(shape) * NUMPY_DTYPES[dtype].itemsize
-    raw = _fresh_pages(size) if size >= _MAPPED_BYTES else np.zeros(size + _ALIGNMENT, np.uint8)
+    mapped = pages.for_weights if weights else pages.fresh
+    raw = mapped(size) if size >= _MAPPED_BYTES else np.zeros(size + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
     return raw[start : start + size].view(NUMPY_DTYPES[dtype]).reshape(shape)
-
-
-def _fresh_pages(size: int) -> np.ndarray:
-    """malloc reuses blocks of up to 32 MiB, and clears them on this thread's NUMA node."""
-    try:
-        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    except (OSError, OverflowError):
-        raise MemoryError(f"could not get {size:,} bytes of memory") from None
-    if size >= _HUGE_BYTES:
-        with contextlib.suppress(OSError):  # the kernel may have no huge pages
-            pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, np.uint8)
 
 
 def empty(like: Array, shape: Sequence[int], dtype: str | None = None, name: str = "x") -> Array:

@@ -75,6 +75,19 @@ def test_packed_weights_get_pages_that_no_thread_has_touched():
         assert not (resident & 1).any()
 
 
+def test_small_matrices_give_their_memory_back_one_by_one():
+    """They share huge pages. Every eighth stays, and must keep its weights."""
+    held = growth("""
+        w, x = np.ones((512, 512), "f4"), np.ones((1, 512), "f4")
+        tecore.Linear(w, backend="te")(x)
+        before = megabytes()
+        layers = [tecore.Linear(w * n, backend="te") for n in range(128)][::8]
+        assert [layer(x)[0, -1] for layer in layers] == [512 * n for n in range(0, 128, 8)]
+        print(megabytes() - before)
+    """)
+    assert 16 <= held < 40
+
+
 def test_memory_is_flat_while_sequences_come_and_go():
     """The model has experts, and layers with and without a window."""
     steps = 100_000 if os.environ.get("TECORE_STRESS") else 4000
