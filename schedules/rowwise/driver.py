@@ -127,10 +127,10 @@ class RowLoop:
             define(schedule, row)
             # Beyond the task's own rows lie lines that another core may be writing.
             own = ir.let((self._stop - 1 - row) * self._length)
+            # Streamed rows leave room in L1, and their inputs come from further away.
+            ahead_bytes = AHEAD_BYTES if self._streams else self._context.knob("ahead_bytes")
             for start in upcoming:
-                ahead = tirx.min(
-                    own, self._context.knob("ahead_bytes") // ir.ITEM_BYTES[start.dtype]
-                )
+                ahead = tirx.min(own, ahead_bytes // ir.ITEM_BYTES[start.dtype])
                 schedule.prefetch((start + ahead).fixed())
             for total, value in zip(totals, schedule.begin(), strict=True):
                 total.set(value)
@@ -148,6 +148,7 @@ class RowLoop:
         apart = view.data.base != source.data.base
         wanted = tirx.all(self._is_large(), view.row_stride != RAGGED, aligned, apart)
         for streamed in ir.switch(wanted):
+            self._streams = streamed
             yield (lambda row: _Streamed(unit, view.row(row))) if streamed else view.row
 
     def _is_large(self) -> Expr:
