@@ -19,8 +19,8 @@ test: $(VENV)/.installed-dev
 
 # Every other target in every dtype, where `test` takes one. Emulation makes it slow.
 test-targets: test-tools
-	TECORE_TEST_ALL=1 $(BIN)/pytest --numprocesses 2 tests/targets/test_other_targets.py \
-		tests/attention/test_formats_on_targets.py $(ARGS)
+	TECORE_TEST_ALL=1 $(BIN)/pytest --numprocesses 2 --dist worksteal \
+		tests/targets/test_other_targets.py tests/attention/test_formats_on_targets.py $(ARGS)
 
 # The vLLM plugin under real vLLM servers on loopback, in a venv of its own.
 test-vllm: .venv-vllm/.installed

@@ -80,7 +80,8 @@ class GroupedProduct(Product):
         self.tile_rows, self.width = knob("tile_rows"), knob("tile_columns")
         self.many = TileRows(kernel, self.tile_rows, self.width, knob("unpack_tiles"))
         most = knob("streams") * self.panels.columns
-        self.few = TileRows(kernel, knob("decode_rows"), knob("decode_columns"), most_columns=most)
+        few = knob("decode_rows"), knob("decode_columns")
+        self.few = TileRows(kernel, *few, most_columns=most, one_row=kernel.one_row is not None)
         self.strip_columns = max(self.width, self.few.widest)
         unpacked = UnpackedReader.format_for(self.activations)
         self.unpacked = Panels(unpacked, self.width, self.instruction.depth)

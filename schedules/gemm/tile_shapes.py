@@ -23,7 +23,8 @@ class TileShape(NamedTuple):
 class TileRows:
     """The shapes of tile that `kernel` needs for any count of rows, and the choice among them.
 
-    The rows fill at least `fewest_tiles`, which spares the shorter shapes.
+    The rows fill at least `fewest_tiles`, which spares the shorter shapes. With `one_row`, a single
+    row has a shape of its own, though the instruction takes several.
     """
 
     def __init__(
@@ -33,12 +34,12 @@ class TileRows:
         columns: int,
         fewest_tiles: int = 1,
         most_columns: int = 1 << 30,
+        one_row: bool = False,
     ) -> None:
         self.rows, self.unit = rows, kernel.instruction.rows
         self._columns, self._shapes = columns, []
         shortest = ((fewest_tiles - 1) * rows // self.unit + 1) // fewest_tiles * self.unit
-        lone = [1] if kernel.one_row and fewest_tiles == 1 else []
-        for height in *lone, *range(shortest, rows + 1, self.unit):
+        for height in *[1] * one_row, *range(shortest, rows + 1, self.unit):
             # Even cuts are never under half a tile, so a shorter one is alone. It is widened
             # until it has enough accumulators to hide the instruction's latency.
             spread = 1

@@ -63,7 +63,7 @@ class RowLoop:
     def __init__(
         self, context: Context, call: Arguments, rows: Expr, length: Expr, compact: bool = False
     ) -> None:
-        self._compact = compact
+        self._compact, self._streams = compact, False
         self._context, self._threads, self._rows, self._length = context, call.threads, rows, length
         context.micro_kernel = f"{context.target.name}-vector"
         # Rows of no length take no memory, so there may be any number of them.

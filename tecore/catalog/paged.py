@@ -420,6 +420,7 @@ OPS = [
         checks=[
             {**_MIXED, "block_size": 32},
             {**_MIXED, "window": 50, "softcap": 5.0, "biased": True},
+            {**_MIXED, "heads": 2, "kv_heads": 2},  # a decode is then a tile of one row
         ],
         group="attention",
         in_model=_uses,
