@@ -1,6 +1,7 @@
 """Test settings. TECORE_STRESS=N runs each property on N fresh examples (1 means 2000)."""
 
 import os
+import signal
 
 # Tests run side by side on the same cores, where a thread that spins holds up the one it awaits.
 # Both libraries read these when they load.
@@ -18,6 +19,9 @@ from tecore.runtime import arrays
 # Tests see the shipped tuning records, but none of the developer's own.
 os.environ["XDG_DATA_HOME"] = os.devnull
 os.environ.pop("TECORE_TUNE_LOGS", None)
+
+# A shell starts a background job with Ctrl-C ignored, which tested commands would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _everything = bool(os.environ.get("TECORE_TEST_ALL"))
 # No deadlines: the first call of a kernel compiles it.
