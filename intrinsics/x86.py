@@ -147,6 +147,12 @@ def _dpbf16ps(acc: Expr, a: Expr, b: Expr) -> Expr:
     return tirx.call_pure_extern("float32x16", "tecore_dpbf16ps", acc, _broadcast_word(a, 16), b)
 
 
+def _add_scaled_halves(total: Expr, acc: Expr, multipliers: Expr) -> Expr:
+    """Adds both int16 halves of each word of `acc`, each times its own half of the multiplier."""
+    lanes, factors = ir.lanes_of(total), ir.bits(multipliers, "int16")
+    return tirx.call_pure_extern(f"int32x{lanes}", f"tecore_pmaddwd{lanes}", total, acc, factors)
+
+
 def _dpbusd(lanes: int, a_dtype: str, b_dtype: str) -> Instruction:
     """One operand is uint8 and the other int8."""
 
@@ -157,8 +163,7 @@ def _dpbusd(lanes: int, a_dtype: str, b_dtype: str) -> Instruction:
 
     def add_scaled(total: Expr, acc: Expr, multipliers: Expr) -> Expr:
         """One vpdpwssd, which reads only the low half of each sum."""
-        low = ir.bits(multipliers & ir.splat(0xFFFF, lanes, "int32"), "int16")
-        return tirx.call_pure_extern(f"int32x{lanes}", f"tecore_pmaddwd{lanes}", total, acc, low)
+        return _add_scaled_halves(total, acc, multipliers & ir.splat(0xFFFF, lanes, "int32"))
 
     name = "avx512-vpdpbusd" if lanes == 16 else "avx-vpdpbusd"
     plain = Instruction(name, a_dtype, b_dtype, 1, lanes, 4, implement)
@@ -181,13 +186,10 @@ def _pmaddubsw(isa: str, lanes: int) -> Instruction:
         signed = ir.bits(_broadcast_word(a, lanes), "int8")
         return tirx.call_pure_extern(dtype, f"tecore_pmaddubsw{lanes}", acc, b, signed)
 
-    def widen(total: Expr, acc: Expr, multipliers: Expr) -> Expr:
-        return tirx.call_pure_extern(
-            dtype, f"tecore_pmaddwd{lanes}", total, acc, ir.bits(multipliers, "int16")
-        )
-
     plain = Instruction(f"{isa}-pmaddubsw", "int8", "uint8", 1, lanes, 4, implement)
-    return replace(plain, add_scaled=widen, in_halves=True, add=_paddw if lanes == 8 else None)
+    return replace(
+        plain, add_scaled=_add_scaled_halves, in_halves=True, add=_paddw if lanes == 8 else None
+    )
 
 
 def _pmaddwd(isa: str, lanes: int, b_dtype: str = "int8") -> Instruction:

@@ -240,7 +240,7 @@ def _model_workloads(args: argparse.Namespace, model: ModelShape, dtype: str) ->
     from tecore.tuning import tasks
 
     source, quantize, kv_dtype = _decoder_arguments(args)
-    if refusal(source) and not args.quantize and args.kv_dtype == "auto":
+    if not args.quantize and args.kv_dtype == "auto" and refusal(source):
         workloads = []
     else:
         network = network_of(source, quantize)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from family_models import DATA, build, config_of, edited_gguf, gguf, logits_of, saved
 from test_checkpoints import EVERYTHING, edit_json
-from test_quantised_layouts import fp8_blocks, safetensors
-from tiny_models import TOKENS, all_logits, error_of, open_exact, torch
+from test_quantised_layouts import safetensors, with_fp8_blocks
+from tiny_models import TOKENS, all_logits, error_of, open_exact
 
 import tecore
 from tecore.api import dispatch
@@ -70,13 +70,9 @@ def test_quantising_while_loading(quantize, bound, used):
 @pytest.mark.skipif(not EVERYTHING, reason="set TECORE_TEST_ALL")
 def test_an_expansion_in_blocks_of_fp8(used, tmp_path):
     """As DeepSeek publishes it. A block of rows holds parts of both expansions."""
-    model, tensors = build(config_of("deepseek-v3-wide")), {}
+    model = build(config_of("deepseek-v3-wide"))
     model.config.save_pretrained(tmp_path)
-    torch.manual_seed(0)
-    for name, parameter in model.state_dict().items():
-        tensors[name] = parameter
-        if "kv_b_proj" in name:
-            tensors[name], tensors[f"{name}_scale_inv"] = fp8_blocks(parameter, (128, 128))
+    tensors = with_fp8_blocks(model, "kv_b_proj", (128, 128))
     safetensors.save_file(tensors, tmp_path / "model.safetensors")
     settings = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
     edit_json(tmp_path / "config.json", quantization_config=settings)

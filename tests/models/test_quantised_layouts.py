@@ -154,14 +154,21 @@ def fp8_blocks(weight, block):
     return codes, scales
 
 
-def test_a_model_in_blocks_of_fp8_with_stacked_experts(tmp_path):
-    model, tensors = tiny_models.build("mixtral"), {}
-    model.config.save_pretrained(tmp_path)
+def with_fp8_blocks(model, part, block):
+    """The model's tensors, with those whose names hold `part` in blocks of FP8."""
     torch.manual_seed(0)
+    tensors = {}
     for name, parameter in model.state_dict().items():
         tensors[name] = parameter
-        if "_proj" in name:
-            tensors[name], tensors[f"{name}_scale_inv"] = fp8_blocks(parameter, (24, 128))
+        if part in name:
+            tensors[name], tensors[f"{name}_scale_inv"] = fp8_blocks(parameter, block)
+    return tensors
+
+
+def test_a_model_in_blocks_of_fp8_with_stacked_experts(tmp_path):
+    model = tiny_models.build("mixtral")
+    model.config.save_pretrained(tmp_path)
+    tensors = with_fp8_blocks(model, "_proj", (24, 128))
     tensors["model.layers.0.self_attn.k_scale"] = torch.ones(1)
     safetensors.save_file(tensors, tmp_path / "model.safetensors")
     settings = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [24, 128]}
